@@ -1,0 +1,26 @@
+"""Energy-based models for Pyro and NumPyro.
+
+Declare, train and sample with `ebmppl.numpyro` or `ebmppl.pyro`. This module holds what the two
+share, and imports neither JAX nor torch.
+"""
+
+from ebmppl import datasets
+from ebmppl.diagnostics.conversion import to_arviz
+from ebmppl.diagnostics.report import Problem, Report, diagnose
+from ebmppl.errors import DivergenceError, EbmpplWarning
+from ebmppl.partition.estimate import Estimate
+from ebmppl.ppl.fit import FitResult
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DivergenceError",
+    "EbmpplWarning",
+    "Estimate",
+    "FitResult",
+    "Problem",
+    "Report",
+    "datasets",
+    "diagnose",
+    "to_arviz",
+]

@@ -1,0 +1,117 @@
+"""`seam.Backend` on JAX."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ebmppl.arrays.seam import Array, F, Key, Shape, T
+from ebmppl.arrays.threefry import threefry
+from ebmppl.arrays.tree import on_array_tree
+
+xp: Any = jnp
+on_array_tree(jax.tree_util.register_dataclass)
+
+
+def asarray(x: Any, like: Array = None) -> Array:
+    return jnp.asarray(x, dtype=None if like is None else like.dtype)
+
+
+def to_numpy(x: Array) -> np.ndarray:
+    return np.asarray(x)
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array)
+
+
+def is_concrete(x: Array) -> bool:
+    return not isinstance(x, jax.core.Tracer)
+
+
+def key(seed: Any) -> Key:
+    if seed is None or isinstance(seed, int):
+        return jax.random.key(seed or 0)
+    if isinstance(seed, jax.Array):
+        if seed.dtype == jnp.uint32 and seed.ndim == 1:
+            return jax.random.wrap_key_data(seed)
+        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) and seed.ndim == 0:
+            return seed
+    raise TypeError(f"seed must be an integer, one JAX key or None, but it is {seed!r:.60}.")
+
+
+def split(key: Key, num: int = 2) -> tuple[Key, ...]:
+    return tuple(jax.random.split(key, num))
+
+
+def numpy_generator(key: Key) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _uniform(key: Key, shape: Shape, dtype: Any) -> Array:
+    size = math.prod(shape)
+    half_step = jnp.finfo(dtype).eps / 2  # moves the grid off 0, so that p = 0 never fires
+    fusable = jax.default_backend() == "cpu" and jax.random.key_impl(key) == "threefry2x32"
+    if not (fusable and dtype == jnp.float32 and size < 2**32):
+        return jax.random.uniform(key, shape, dtype) + half_step
+    words = jax.random.key_data(key)
+    counter = lax.iota(jnp.uint32, size).reshape(shape)
+    high, low = threefry((words[0], words[1]), (jnp.zeros_like(counter), counter))
+    return ((high ^ low) >> 9).astype(jnp.int32).astype(dtype) * 2.0**-23 + half_step
+
+
+def uniform(key: Key, shape: Shape, like: Array) -> Array:
+    return _uniform(key, shape, like.dtype)
+
+
+def normal(key: Key, shape: Shape, like: Array) -> Array:
+    return jax.random.normal(key, shape, like.dtype)
+
+
+def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
+    probs = jnp.broadcast_to(jax.nn.sigmoid(logits), shape)
+    return (uniform(key, shape, logits) < probs).astype(logits.dtype)
+
+
+def softplus(x: Array) -> Array:
+    return jax.nn.softplus(x)
+
+
+def logsumexp(x: Array, axis: int) -> Array:
+    return jax.nn.logsumexp(x, axis=axis)
+
+
+def cholesky(matrix: Array) -> Array:
+    return jnp.linalg.cholesky(matrix)
+
+
+def loop(count: Any, body: Callable[[Any, T], T], carry: T) -> T:
+    return lax.fori_loop(0, count, body, carry)
+
+
+def scan(body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, Any]:
+    return lax.scan(lambda carry, _: body(carry), carry, length=length)
+
+
+def grad(fn: Callable[[T], Array], at: T) -> T:
+    return jax.grad(fn)(at)
+
+
+def stop_gradient(x: Array) -> Array:
+    return lax.stop_gradient(x)
+
+
+def checkpoint(fn: F) -> F:
+    return jax.checkpoint(fn, prevent_cse=False)  # type: ignore[return-value]
+
+
+def jit(fn: F, static: tuple[str, ...] = ()) -> F:
+    return jax.jit(fn, static_argnames=static)  # type: ignore[return-value]

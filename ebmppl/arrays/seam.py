@@ -1,0 +1,120 @@
+"""What a backend offers, and how one is chosen."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from ebmppl.arrays.tree import tree_leaves, tree_map
+
+Array: TypeAlias = Any
+"""A `jax.Array` or a `torch.Tensor`."""
+Key: TypeAlias = Any
+"""A JAX key or a `torch.Generator`."""
+Shape: TypeAlias = tuple[int, ...]
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Backend(Protocol):
+    """The array API namespace `xp`, and what that standard lacks.
+
+    Wherever there is a `like`, the result takes its dtype and device.
+    """
+
+    xp: Any
+
+    def asarray(self, x: Any, like: Array = None) -> Array:
+        """Convert `x`. Without `like`, NumPy floats get the default width and others keep kind."""
+
+    def to_numpy(self, x: Array) -> np.ndarray: ...
+
+    def is_array(self, x: Any) -> bool: ...
+
+    def is_concrete(self, x: Array) -> bool:
+        """Whether the values of `x` can be read now, as they can't while JAX traces."""
+
+    def key(self, seed: Any) -> Key:
+        """A key from an integer, from a key, or from None, the host's default."""
+
+    def split(self, key: Key, num: int = 2) -> tuple[Key, ...]: ...
+
+    def numpy_generator(self, key: Key) -> np.random.Generator:
+        """A generator for work outside the device, seeded from `key`."""
+
+    def uniform(self, key: Key, shape: Shape, like: Array) -> Array:
+        """Uniform draws on the open interval (0, 1)."""
+
+    def normal(self, key: Key, shape: Shape, like: Array) -> Array: ...
+
+    def bernoulli(self, key: Key, logits: Array, shape: Shape) -> Array:
+        """0/1 draws with the dtype of `logits`, which broadcast to `shape`."""
+
+    def softplus(self, x: Array) -> Array: ...
+
+    def logsumexp(self, x: Array, axis: int) -> Array: ...
+
+    def cholesky(self, matrix: Array) -> Array:
+        """The lower factor, or NaN where the matrix is not positive definite."""
+
+    def loop(self, count: Any, body: Callable[[Any, T], T], carry: T) -> T:
+        """Fold `body(i, carry)` over `range(count)`. A new count causes no new compilation."""
+
+    def scan(self, body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, Any]:
+        """Repeat `carry, output = body(carry)`, and stack the outputs."""
+
+    def grad(self, fn: Callable[[T], Array], at: T) -> T: ...
+
+    def stop_gradient(self, x: Array) -> Array: ...
+
+    def checkpoint(self, fn: F) -> F:
+        """Have a gradient recompute the intermediates of `fn` rather than keep them."""
+
+    def jit(self, fn: F, static: tuple[str, ...] = ()) -> F: ...
+
+
+def backend(x: Array | Key) -> Backend:
+    """The backend that owns an array or a key."""
+    return _backend_for(type(x))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _backend_for(kind: type) -> Backend:
+    torch = sys.modules.get("torch")
+    if torch is not None and issubclass(kind, torch.Tensor | torch.Generator):
+        from ebmppl.arrays import torch_backend
+
+        return torch_backend
+    if any(base.__module__.startswith("jax") for base in kind.__mro__):
+        from ebmppl.arrays import jax_backend
+
+        return jax_backend
+    raise TypeError(f"Expected a JAX or torch array, but got {kind.__module__}.{kind.__name__}.")
+
+
+def compiled(*static: str) -> Callable[[F], F]:
+    """Compile a function for the backend of its first argument, a tree of arrays or a key.
+
+    The arguments named in `static` must be hashable; each new value compiles anew.
+    """
+
+    def decorate(fn: F) -> F:
+        for_backend = functools.cache(lambda ops: ops.jit(fn, static))
+
+        @functools.wraps(fn)
+        def call(first: Any, *args: Any, **kwargs: Any) -> Any:
+            return for_backend(backend(tree_leaves(first)[0]))(first, *args, **kwargs)
+
+        return cast(F, call)
+
+    return decorate
+
+
+def detached(tree: T) -> T:
+    """The same arrays, with no gradient flowing through them."""
+    return tree_map(lambda x: backend(x).stop_gradient(x), tree)

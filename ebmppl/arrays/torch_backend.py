@@ -1,0 +1,133 @@
+"""`seam.Backend` on torch. A key is a stateful generator, so splitting hands out the same one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, cast
+
+import array_api_compat.torch
+import numpy as np
+import torch
+import torch.utils.checkpoint
+
+from ebmppl.arrays.seam import Array, F, Key, Shape, T
+from ebmppl.arrays.tree import tree_leaves, tree_map
+
+xp: Any = array_api_compat.torch
+
+_BULK = 8192
+"""From this many draws on, it pays to seed NumPy's SFC64 from the key and take its bits."""
+
+
+def asarray(x: Any, like: Array = None) -> Array:
+    if not isinstance(x, torch.Tensor):
+        x = np.asarray(x)
+        dtype = torch.get_default_dtype() if x.dtype.kind == "f" and like is None else None
+        x = torch.as_tensor(np.require(x, requirements=["C", "W"]), dtype=dtype)
+    return x if like is None else x.to(like)
+
+
+def to_numpy(x: Array) -> np.ndarray:
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, torch.Tensor)
+
+
+def is_concrete(x: Array) -> bool:
+    return True
+
+
+def key(seed: Any) -> Key:
+    if isinstance(seed, torch.Generator):
+        return seed
+    if seed is None:
+        seed = int(torch.randint(2**62, ()))
+    if not isinstance(seed, int):
+        raise TypeError(
+            f"seed must be an integer, a torch.Generator or None, but it is {seed!r:.60}."
+        )
+    return torch.Generator(torch.get_default_device()).manual_seed(seed)
+
+
+def split(key: Key, num: int = 2) -> tuple[Key, ...]:
+    return (key,) * num
+
+
+def numpy_generator(key: Key) -> np.random.Generator:
+    seed = torch.randint(2**62, (2,), generator=key, device=key.device).tolist()
+    return np.random.Generator(np.random.SFC64(seed))
+
+
+def uniform(key: Key, shape: Shape, like: Array) -> Array:
+    size = math.prod(shape)
+    if size < _BULK or like.dtype != torch.float32 or not like.is_cpu:
+        draws = torch.rand(shape, generator=key, dtype=like.dtype, device=key.device)
+        return draws.clamp_(min=torch.finfo(like.dtype).eps / 4).to(like.device)
+    bits = numpy_generator(key).bit_generator.random_raw((size + 1) // 2)
+    words = torch.from_numpy(bits.view(np.int32)[:size])
+    # 23 random bits under the exponent of 1.0 lie in [1, 2). The shift down leaves half a step,
+    # so that p = 0 never fires.
+    floats = words.bitwise_and_(0x007FFFFF).bitwise_or_(0x3F800000).view(torch.float32)
+    return floats.sub_(1 - 2.0**-24).view(shape)
+
+
+def normal(key: Key, shape: Shape, like: Array) -> Array:
+    return torch.randn(shape, generator=key, dtype=like.dtype, device=key.device).to(like.device)
+
+
+def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
+    return uniform(key, shape, logits).lt_(torch.sigmoid(logits))
+
+
+def softplus(x: Array) -> Array:
+    return torch.nn.functional.softplus(x, threshold=40)  # the default of 20 is coarse for float64
+
+
+def logsumexp(x: Array, axis: int) -> Array:
+    return torch.logsumexp(x, axis)
+
+
+def cholesky(matrix: Array) -> Array:
+    factor, failure = torch.linalg.cholesky_ex(matrix)
+    return torch.where(failure[..., None, None] == 0, factor, math.nan)
+
+
+def loop(count: Any, body: Callable[[Any, T], T], carry: T) -> T:
+    for i in range(count):
+        carry = body(i, carry)
+    return carry
+
+
+def scan(body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, Any]:
+    outputs = []
+    for _ in range(length):
+        carry, output = body(carry)
+        outputs.append(output)
+    return carry, tree_map(lambda *steps: torch.stack(steps), *outputs)
+
+
+def grad(fn: Callable[[T], Array], at: T) -> T:
+    at = tree_map(lambda x: x.detach().requires_grad_(), at)
+    with torch.enable_grad():
+        gradients = iter(torch.autograd.grad(fn(at), tree_leaves(at)))
+    return tree_map(lambda _: next(gradients), at)
+
+
+def stop_gradient(x: Array) -> Array:
+    return x.detach()
+
+
+def checkpoint(fn: F) -> F:
+    def call(*args: Any) -> Any:
+        return torch.utils.checkpoint.checkpoint(
+            fn, *args, use_reentrant=False, preserve_rng_state=False
+        )
+
+    return cast(F, call) if torch.is_grad_enabled() else fn
+
+
+def jit(fn: F, static: tuple[str, ...] = ()) -> F:
+    return fn

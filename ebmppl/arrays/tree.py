@@ -1,0 +1,53 @@
+"""Nested containers of arrays, walked the same way with or without JAX."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_array_fields: dict[type, tuple[str, ...]] = {}
+_listeners: list[Callable[[type], object]] = []
+
+
+def array_tree(cls: type[T]) -> type[T]:
+    """Mark a dataclass as a container of arrays, bar fields with `metadata={"static": True}`."""
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    _array_fields[cls] = tuple(f.name for f in fields if not f.metadata.get("static"))
+    for listener in _listeners:
+        listener(cls)
+    return cls
+
+
+def on_array_tree(listener: Callable[[type], object]) -> None:
+    """Call `listener` with every `array_tree` class, whether it is defined before or after."""
+    _listeners.append(listener)
+    for cls in _array_fields:
+        listener(cls)
+
+
+def tree_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `fn` to the matching leaves of trees of one structure. None is an empty tree."""
+    if tree is None:
+        return None
+    if isinstance(tree, dict):
+        return {k: tree_map(fn, v, *(other[k] for other in others)) for k, v in tree.items()}
+    if type(tree) in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+        items = [tree_map(fn, *parts) for parts in zip(tree, *others, strict=True)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if type(tree) in _array_fields:
+        changes = {
+            name: tree_map(fn, *(getattr(t, name) for t in (tree, *others)))
+            for name in _array_fields[type(tree)]
+        }
+        return dataclasses.replace(tree, **changes)
+    return fn(tree, *others)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """The leaves of a tree, in the order in which `tree_map` visits them."""
+    leaves: list[Any] = []
+    tree_map(leaves.append, tree)
+    return leaves

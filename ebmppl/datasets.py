@@ -1,0 +1,145 @@
+"""Small standard data sets, as NumPy arrays."""
+
+from __future__ import annotations
+
+import gzip
+import math
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+__all__ = ["Splits", "load_digits", "load_mnist"]
+
+_NPZ_LAYOUTS = (
+    ("train", "test", "train_labels", "test_labels"),
+    ("x_train", "x_test", "y_train", "y_test"),
+)
+_IDX_FILES = ("train-images-idx3", "t10k-images-idx3", "train-labels-idx1", "t10k-labels-idx1")
+_MNIST_PIXELS, _MNIST_TRAIN_ROWS = 784, 60_000
+
+
+class Splits(NamedTuple):
+    """Flattened images shaped (rows, pixels), and their integer labels."""
+
+    train: np.ndarray
+    test: np.ndarray
+    train_labels: np.ndarray
+    test_labels: np.ndarray
+
+
+def load_digits() -> Splits:
+    """scikit-learn's 8x8 digits (Alpaydin and Kaynak), with grey levels from 0 to 1 in float32.
+
+    Every fifth of the 1,797 images is held out. They ship with scikit-learn.
+    """
+    images, labels = _sklearn_datasets().load_digits(return_X_y=True)
+    images, is_test = (images / 16).astype(np.float32), np.arange(len(images)) % 5 == 4
+    return Splits(images[~is_test], images[is_test], labels[~is_test], labels[is_test])
+
+
+def load_mnist(path: str | os.PathLike[str] | None = None) -> Splits:
+    """MNIST (LeCun, Cortes and Burges), with grey levels from 0 to 255 in uint8.
+
+    Args:
+        path: an `.npz` file with the keys train, test, train_labels and test_labels (or Keras's
+            x_train, x_test, y_train and y_test), or a folder with the four IDX files, gzipped or
+            not. By default scikit-learn fetches it from OpenML, and keeps it in its cache.
+    """
+    if path is None:
+        return _checked("OpenML's mnist_784", _from_openml())
+    source = Path(path).expanduser()
+    if not source.exists():
+        raise FileNotFoundError(
+            f"There is no {source}. Pass an .npz file or a folder of IDX files."
+        )
+    if source.is_dir():
+        return _checked(source, [_read_idx(_find_idx(source, stem)) for stem in _IDX_FILES])
+    return _checked(source, _from_npz(source))
+
+
+def _sklearn_datasets() -> Any:
+    try:
+        import sklearn.datasets
+    except ImportError as error:
+        raise ImportError(
+            "This data set comes through scikit-learn: pip install scikit-learn."
+        ) from error
+    return sklearn.datasets
+
+
+def _from_openml() -> list[np.ndarray]:
+    try:
+        images, labels = _sklearn_datasets().fetch_openml(
+            "mnist_784", version=1, return_X_y=True, as_frame=False, parser="liac-arff"
+        )
+    except OSError as error:
+        raise OSError(
+            f"MNIST could not be fetched from OpenML ({error}). Pass the path of a local copy."
+        ) from error
+    labels, cut = labels.astype(np.int64), _MNIST_TRAIN_ROWS
+    return [images[:cut], images[cut:], labels[:cut], labels[cut:]]
+
+
+def _from_npz(path: Path) -> list[np.ndarray]:
+    if not zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is not a whole .npz file. For IDX files, pass their folder.")
+    with np.load(path, allow_pickle=False) as archive:
+        for keys in _NPZ_LAYOUTS:
+            if set(keys) <= set(archive):
+                try:
+                    return [archive[key] for key in keys]
+                except (ValueError, zipfile.BadZipFile, zlib.error) as error:
+                    raise ValueError(f"{path} can't be read: {error}. Fetch it again.") from error
+        raise ValueError(f"{path} has the keys {list(archive)}, but needs one of {_NPZ_LAYOUTS}.")
+
+
+def _find_idx(folder: Path, stem: str) -> Path:
+    """Some unpackers turn "images-idx3" into "images.idx3", or add a folder of the same name."""
+    pattern = f"{stem.replace('-idx', '?idx')}-ubyte*"
+    files = [
+        p
+        for p in (*sorted(folder.glob(pattern)), *sorted(folder.glob(f"*/{pattern}")))
+        if p.is_file() and p.name.endswith(("ubyte", "ubyte.gz"))
+    ]
+    if not files:
+        raise FileNotFoundError(f"{folder} has no {stem}-ubyte or {stem}-ubyte.gz.")
+    return files[0]
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    """Two zero bytes, 8 for uint8, the number of axes, their big-endian sizes, and the values."""
+    content = path.read_bytes()
+    if content.startswith(b"\x1f\x8b"):  # by content, since browsers unzip and keep the name
+        try:
+            content = gzip.decompress(content)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{path} can't be unzipped: {error}. Fetch it again.") from error
+    if len(content) < 4 or content[:3] != b"\0\0\x08":
+        raise ValueError(f"{path} is not an IDX file of bytes: it starts with {content[:4]!r}.")
+    start = 4 + 4 * content[3]
+    shape = [int.from_bytes(content[i : i + 4], "big") for i in range(4, start, 4)]
+    if len(content) != start + math.prod(shape):
+        raise ValueError(
+            f"{path} has {len(content)} bytes, but its header calls for "
+            f"{start + math.prod(shape)}. Fetch it again."
+        )
+    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
+
+
+def _checked(source: object, arrays: list[np.ndarray]) -> Splits:
+    images, labels = arrays[:2], arrays[2:]
+    for x, y in zip(images, labels, strict=True):
+        if math.prod(x.shape[1:]) != _MNIST_PIXELS or y.shape != x.shape[:1] or not len(x):
+            raise ValueError(
+                f"{source} has images of shape {x.shape} and labels of shape {y.shape}, but MNIST "
+                "has 28x28 pixels and one label for each image."
+            )
+        for values, top, what in ((x, 255, "grey levels"), (y, 9, "labels")):
+            if values.dtype.kind not in "biuf" or not np.isin(values, np.arange(top + 1)).all():
+                raise ValueError(f"The {what} in {source} must be whole numbers from 0 to {top}.")
+    flat = [x.reshape(len(x), -1).astype(np.uint8) for x in images]
+    return Splits(*flat, *(y.astype(np.int64) for y in labels))

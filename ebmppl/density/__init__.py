@@ -1,0 +1,1 @@
+"""A model as plain arrays: unit families, layers, couplings and the `Target` that joins them."""

@@ -1,0 +1,230 @@
+"""Unit families. Each has the density exp(linear·x − precision·x²/2) on its own support.
+
+A coupling adds its field to `linear`, so every family here is closed under couplings. Layers are
+flat: the last axis runs over units, in consecutive groups of `group_size` that are drawn together.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, Shape, backend
+
+HALF_LOG_TWO_PI = float(0.5 * np.log(2 * np.pi))
+
+
+class Natural(NamedTuple):
+    """Natural parameters, shaped (..., units). Discrete families have no precision."""
+
+    linear: Array
+    precision: Array | None = None
+
+    def shifted(self, field: Array) -> Natural:
+        return Natural(self.linear + field, self.precision)
+
+    def unit_scores(self, x: Array) -> Array:
+        """The unnormalized log density of each unit at `x`."""
+        if self.precision is None:
+            return self.linear * x
+        return (self.linear - 0.5 * self.precision * x) * x
+
+
+class Moments(NamedTuple):
+    """The mean and variance of each unit over `count` draws, in NumPy."""
+
+    count: int
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def of(cls, draws: np.ndarray) -> Moments:
+        return cls(len(draws), draws.mean(0, dtype=np.float64), draws.var(0).astype(np.float64))
+
+    def merged(self, other: Moments) -> Moments:
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count / count
+        within = (1 - share) * self.variance + share * other.variance
+        return Moments(count, self.mean + share * gap, within + share * (1 - share) * gap**2)
+
+
+class Family(ABC):
+    """How the units of a layer are distributed. `bias` is the declared logits or loc."""
+
+    support: ClassVar[str]
+    """The values a unit may take, in words."""
+
+    @property
+    def group_size(self) -> int:
+        return 1
+
+    @property
+    def states(self) -> np.ndarray | None:
+        """Every state of one group, shaped (states, group_size); None if it is continuous."""
+        return None
+
+    def slope(self, scale: Array | None) -> Array | float:
+        """The factor that turns a bias into a linear parameter."""
+        return 1.0
+
+    def natural(self, bias: Array, scale: Array | None) -> Natural:
+        return Natural(bias)
+
+    def grouped(self, x: Array) -> Array:
+        """Reshape (..., units) to (..., groups, group_size)."""
+        return x.reshape((*x.shape[:-1], x.shape[-1] // self.group_size, self.group_size))
+
+    @abstractmethod
+    def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
+        """Draw an array of `shape`, to which the parameters broadcast."""
+
+    @abstractmethod
+    def log_normalizer(self, natural: Natural) -> Array:
+        """The log of each group's total mass, shaped (..., groups)."""
+
+    @abstractmethod
+    def contains(self, x: Array) -> Array:
+        """Whether each group of `x`, which may be a NumPy array, lies in the support."""
+
+    @abstractmethod
+    def matching_bias(self, moments: Moments) -> np.ndarray:
+        """The bias with these means, after one imagined draw of each state keeps it finite."""
+
+
+@dataclass(frozen=True)
+class Bernoulli(Family):
+    support = "0 or 1"
+
+    @property
+    def states(self) -> np.ndarray:
+        return np.array([[0.0], [1.0]])
+
+    def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
+        return backend(key).bernoulli(key, natural.linear, shape)
+
+    def log_normalizer(self, natural: Natural) -> Array:
+        return backend(natural.linear).softplus(natural.linear)
+
+    def contains(self, x: Array) -> Array:
+        return (x == 0) | (x == 1)
+
+    def matching_bias(self, moments: Moments) -> np.ndarray:
+        return _log_odds(moments.mean, 1 - moments.mean, moments.count)
+
+
+@dataclass(frozen=True)
+class Spin(Family):
+    support = "-1 or +1"
+
+    @property
+    def states(self) -> np.ndarray:
+        return np.array([[-1.0], [1.0]])
+
+    def slope(self, scale: Array | None) -> float:
+        return 0.5
+
+    def natural(self, bias: Array, scale: Array | None) -> Natural:
+        return Natural(0.5 * bias)
+
+    def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
+        return 2 * backend(key).bernoulli(key, 2 * natural.linear, shape) - 1
+
+    def log_normalizer(self, natural: Natural) -> Array:
+        return backend(natural.linear).softplus(2 * natural.linear) - natural.linear
+
+    def contains(self, x: Array) -> Array:
+        return (x == -1) | (x == 1)
+
+    def matching_bias(self, moments: Moments) -> np.ndarray:
+        return _log_odds((1 + moments.mean) / 2, (1 - moments.mean) / 2, moments.count)
+
+
+@dataclass(frozen=True)
+class OneHot(Family):
+    num_units: int
+    allow_off: bool = False
+
+    support = "0 or 1, with exactly one unit of each group on (at most one, with allow_off)"
+
+    @classmethod
+    def of(cls, logits_shape: Shape, allow_off: bool) -> OneHot:
+        if not logits_shape:
+            raise ValueError("OneHot needs logits with an axis of units, but they are a scalar.")
+        return cls(logits_shape[-1], bool(allow_off))
+
+    @property
+    def group_size(self) -> int:
+        return self.num_units
+
+    @property
+    def states(self) -> np.ndarray:
+        return np.eye(self.num_units + self.allow_off, self.num_units)
+
+    def _state_logits(self, natural: Natural) -> Array:
+        xp = backend(natural.linear).xp
+        logits = self.grouped(natural.linear)
+        if not self.allow_off:
+            return logits
+        return xp.concat([logits, xp.zeros_like(logits[..., :1])], axis=-1)
+
+    def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
+        ops, logits = backend(key), self._state_logits(natural)
+        xp = ops.xp
+        uniform = ops.uniform(key, (*shape[:-1], *logits.shape[-2:]), logits)
+        chosen = xp.argmax(logits - xp.log(-xp.log(uniform)), axis=-1, keepdims=True)
+        units = ops.asarray(np.arange(self.num_units), chosen)
+        return xp.astype(units == chosen, logits.dtype).reshape(shape)
+
+    def log_normalizer(self, natural: Natural) -> Array:
+        return backend(natural.linear).logsumexp(self._state_logits(natural), -1)
+
+    def log_prob(self, logits: Array, x: Array) -> Array:
+        """For one group. A unit that is off adds nothing, even if its logit is −∞."""
+        chosen = backend(logits).xp.where(x != 0, logits, 0.0) * x
+        return chosen.sum(-1) - self.log_normalizer(Natural(logits))[..., 0]
+
+    def contains(self, x: Array) -> Array:
+        groups = self.grouped(x)
+        num_on = groups.sum(-1)
+        allowed = num_on <= 1 if self.allow_off else num_on == 1
+        return ((groups == 0) | (groups == 1)).all(-1) & allowed
+
+    def matching_bias(self, moments: Moments) -> np.ndarray:
+        on = self.grouped(moments.mean)
+        baseline = 1 - on.sum(-1, keepdims=True) if self.allow_off else 1 / self.num_units
+        return _log_odds(on, baseline, moments.count).reshape(moments.mean.shape)
+
+
+@dataclass(frozen=True)
+class Normal(Family):
+    support = "any finite number"
+
+    def slope(self, scale: Array) -> Array:
+        return 1 / (scale * scale)
+
+    def natural(self, bias: Array, scale: Array) -> Natural:
+        precision = self.slope(scale)
+        return Natural(bias * precision, precision)
+
+    def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
+        ops = backend(key)
+        noise = ops.normal(key, shape, natural.linear) * ops.xp.sqrt(natural.precision)
+        return (natural.linear + noise) / natural.precision
+
+    def log_normalizer(self, natural: Natural) -> Array:
+        linear, precision = natural
+        log_precision = backend(linear).xp.log(precision)
+        return 0.5 * (linear * linear / precision - log_precision) + HALF_LOG_TWO_PI
+
+    def contains(self, x: Array) -> Array:
+        return abs(x) < np.inf
+
+    def matching_bias(self, moments: Moments) -> np.ndarray:
+        return moments.mean
+
+
+def _log_odds(share: np.ndarray, baseline: np.ndarray | float, count: int) -> np.ndarray:
+    return np.log1p(count * share) - np.log1p(count * baseline)

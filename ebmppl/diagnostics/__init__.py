@@ -1,0 +1,1 @@
+"""ArviZ's containers, and the mixing report. Only NumPy arrays come this far."""

@@ -1,0 +1,87 @@
+"""Draws as an `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import backend
+from ebmppl.kernels.collect import DISCRETE_DTYPE
+
+
+def to_arviz(draws: Any) -> Any:
+    """ArviZ's own container for a finished run, with `posterior[site]` shaped (chain, draw, ...).
+
+    Sites whose draws are all −1, 0 or 1 become integers, which ArviZ's plots need in order to
+    treat them as discrete. There is no `log_likelihood` group: it would lack log Z.
+
+    Args:
+        draws: an `MCMC` of either host, or a dict of arrays shaped (chain, draw, ...). ArviZ's
+            container is returned as it is.
+    """
+    if hasattr(draws, "posterior"):
+        return draws
+    if isinstance(draws, Mapping):
+        samples, stats = draws, {}
+    elif hasattr(draws, "get_extra_fields"):
+        samples, stats = _from_numpyro(draws)
+    elif hasattr(draws, "get_samples") and hasattr(draws, "kernel"):
+        samples, stats = _from_pyro(draws)
+    else:
+        raise TypeError(
+            "Expected the result of run_chains, an MCMC of Pyro or NumPyro that keeps its draws, "
+            f"or a dict of arrays shaped (chain, draw, ...), but got a {type(draws).__name__}."
+        )
+    posterior = {name: _discrete_as_integers(_as_numpy(x)) for name, x in samples.items()}
+    leading = {x.shape[:2] for x in posterior.values()}
+    if len(leading) != 1 or len(shape := leading.pop()) != 2 or 0 in shape:
+        raise ValueError(
+            "Every site's draws must be shaped (chain, draw, ...), with the same chains and draws, "
+            f"but the shapes are { {name: x.shape for name, x in posterior.items()} }. From an "
+            "MCMC, pass the object itself."
+        )
+    return from_arrays(posterior, {name: _as_numpy(x) for name, x in stats.items()})
+
+
+def from_arrays(posterior: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) -> Any:
+    """Wrap arrays shaped (chain, draw, ...) without copying them."""
+    import arviz  # slow to import, and training doesn't need it
+
+    groups = {"posterior": dict(posterior), **({"sample_stats": dict(stats)} if stats else {})}
+    with warnings.catch_warnings():
+        # More chains than draws is usual here, and no sign of swapped axes.
+        warnings.filterwarnings("ignore", "(?i).*(more chains|longer than draw).*")
+        if arviz.__version__.startswith("0."):
+            return arviz.from_dict(**groups)
+        return arviz.from_dict(groups)
+
+
+def _from_numpyro(mcmc: Any) -> tuple[Any, Any]:
+    if mcmc.last_state is None:
+        raise ValueError("This MCMC has no draws yet. Call its run method first.")
+    fields = mcmc.get_extra_fields(group_by_chain=True)
+    stats = {name: x for name, x in fields.items() if hasattr(x, "shape")}
+    return mcmc.get_samples(group_by_chain=True), stats
+
+
+def _from_pyro(mcmc: Any) -> tuple[Any, Any]:
+    if mcmc._samples is None:
+        raise ValueError("This MCMC has no draws yet. Call its run method first.")
+    chains = mcmc._diagnostics  # `mcmc.diagnostics()` would first take an ESS of every unit
+    stats = {"lp": np.array([chain["lp"] for chain in chains])} if "lp" in chains[0] else {}
+    if any(chain.get("divergences") for chain in chains):
+        steps = np.arange(mcmc.num_samples)
+        stats["diverging"] = np.array([np.isin(steps, chain["divergences"]) for chain in chains])
+    return mcmc.get_samples(group_by_chain=True), stats
+
+
+def _as_numpy(x: Any) -> np.ndarray:
+    return backend(x).to_numpy(x) if hasattr(x, "detach") else np.asarray(x)
+
+
+def _discrete_as_integers(x: np.ndarray) -> np.ndarray:
+    is_discrete = x.dtype.kind in "bf" and ((x == 0) | (np.abs(x) == 1)).all()
+    return x.astype(DISCRETE_DTYPE) if is_discrete else x

@@ -1,0 +1,70 @@
+"""The package's warning and error types, and the checks on plain options."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class EbmpplWarning(UserWarning):
+    """A result was produced, but there is reason not to trust it."""
+
+
+class DivergenceError(FloatingPointError):
+    """Training blew up.
+
+    Attributes:
+        step: the number of the update at which it was noticed.
+        result: a `FitResult` that holds the last parameters known to be good.
+    """
+
+    def __init__(self, message: str, step: int = 0, result: Any = None) -> None:
+        super().__init__(message)
+        self.step = step
+        self.result = result
+
+
+def warn(message: str) -> None:
+    """Issue an `EbmpplWarning`, attributed to the nearest caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, EbmpplWarning, stacklevel=level)
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Return the option `name` as an int, or refuse it."""
+    message = f"{name} must be an integer of at least {minimum}, but it is {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(message)
+    if value < minimum:  # type: ignore[operator]
+        raise ValueError(message)
+    return int(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    """Return the option `name` as a finite, positive float, or refuse it."""
+    message = f"{name} must be a finite number above 0, but it is {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(message)
+    if not 0 < float(value) < math.inf:
+        raise ValueError(message)
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    """Refuse the option `name` unless it is one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {quoted(choices)}, but it is {value!r:.60}.")
+
+
+def quoted(names: Any) -> str:
+    """Names as they appear in a message: `'v', 'h'`."""
+    return ", ".join(repr(name) for name in names) or "none"

@@ -1,0 +1,109 @@
+"""Run a batch of chains, and keep their draws in NumPy arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, backend, compiled
+from ebmppl.density.target import Target
+from ebmppl.kernels.base import Kernel, advance, compiled_advance
+
+DISCRETE_DTYPE = np.int32
+"""Draws of discrete sites. ArviZ misreads floats and bools, and `v.T @ h` overflows in int8."""
+
+_CHUNK_VALUES = 2**21
+"""The most values held on the device before they are copied out."""
+_CHUNK_STEPS = 200
+"""The most steps between two reports of progress, thinning aside."""
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    num_skipped: int
+    num_draws: int
+    thinning: int
+
+
+def collect(
+    key: Key,
+    target: Target,
+    kernel: Kernel,
+    state: Any,
+    schedule: Schedule,
+    sites: tuple[str, ...],
+    report: Callable[[int], object],
+) -> tuple[Arrays, Arrays]:
+    """Return the draws of `sites` and the kernel's figures, all shaped (chain, draw, ...).
+
+    `report` is called with the number of steps taken since its last call.
+    """
+    for done in range(0, schedule.num_skipped, _CHUNK_STEPS):
+        count = min(_CHUNK_STEPS, schedule.num_skipped - done)
+        key, state = compiled_advance(key, target, kernel, state, count)
+        target.ops.to_numpy(state.values[target.names[0]][0])  # wait, so that progress is true
+        report(count)
+
+    draws: Arrays = {}
+    stats: Arrays = {}
+    for done, (values, info) in _chunks(key, target, kernel, state, schedule, sites):
+        for name, chunk in values.items():
+            dtype = None if target[name].family.states is None else DISCRETE_DTYPE
+            _store(draws, name, chunk, done, schedule.num_draws, dtype)
+        for name, chunk in info.items():
+            _store(stats, name, chunk, done, schedule.num_draws, None)
+        report(min(len(info["lp"]), schedule.num_draws - done) * schedule.thinning)
+    return {name: target[name].unflattened(draws[name]) for name in sites}, stats
+
+
+def _chunks(
+    key: Key, target: Target, kernel: Kernel, state: Any, schedule: Schedule, sites: tuple[str, ...]
+) -> Iterator[tuple[int, Any]]:
+    """Yield chunks of one length, which compile once. The last may run past the end."""
+    per_draw = sum(math.prod(state.values[name].shape) for name in sites)
+    longest = max(1, min(_CHUNK_VALUES // max(per_draw, 1), _CHUNK_STEPS // schedule.thinning))
+    length = math.ceil(schedule.num_draws / math.ceil(schedule.num_draws / longest))
+    for done in range(0, schedule.num_draws, length):
+        (key, state), chunk = _draw(key, target, kernel, state, sites, length, schedule.thinning)
+        yield done, chunk
+
+
+@compiled("kernel", "sites", "length", "thinning")
+def _draw(
+    key: Key,
+    target: Target,
+    kernel: Kernel,
+    state: Any,
+    sites: tuple[str, ...],
+    length: int,
+    thinning: int,
+) -> tuple[tuple[Key, Any], Any]:
+    ops = backend(key)
+
+    def narrowed(name: str, x: Array) -> Array:
+        return x if target[name].family.states is None else ops.xp.astype(x, ops.xp.int8)
+
+    def draw(carry: tuple[Key, Any]) -> tuple[tuple[Key, Any], Any]:
+        key, state = carry
+        if thinning > 1:
+            key, state = advance(key, target, kernel, state, thinning - 1)
+        key, step_key = ops.split(key)
+        state, info = kernel.step(step_key, target, state)
+        lp = info["lp"].reshape((len(info["lp"]), -1)).sum(-1)  # over the rows
+        values = {name: narrowed(name, state.values[name]) for name in sites}
+        return (key, state), (values, {**info, "lp": lp})
+
+    return ops.scan(draw, (key, state), length)
+
+
+def _store(into: Arrays, name: str, chunk: Array, done: int, num_draws: int, dtype: Any) -> None:
+    block = backend(chunk).to_numpy(chunk)[: num_draws - done].swapaxes(0, 1)
+    if name not in into:
+        into[name] = np.empty((len(block), num_draws, *block.shape[2:]), dtype or block.dtype)
+    into[name][:, done : done + block.shape[1]] = block

@@ -1,0 +1,42 @@
+"""The restricted Boltzmann machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ebmppl.arrays import Array
+from ebmppl.errors import check_count
+from ebmppl.ppl.host import Host, default_float
+from ebmppl.ppl.primitives import couple, data_plate
+
+
+@dataclass(frozen=True)
+class RBM:
+    """A binary restricted Boltzmann machine (Smolensky 1986): p(v, h) ∝ exp(v'Wh + b'v + c'h).
+
+    Call it with rows `v` of shape (rows, num_visible), or with nothing to leave `v` free.
+
+    Sites: "v" (num_visible,) and "h" (num_hidden,), both Bernoulli, and the coupling "vh".
+    Params: "W" (num_visible, num_hidden), which starts as 0.01 times Normal noise, and the biases
+    "b" (num_visible,) and "c" (num_hidden,), which start at 0.
+    """
+
+    host: ClassVar[Host]
+    num_visible: int
+    num_hidden: int
+
+    def __post_init__(self) -> None:
+        check_count("num_visible", self.num_visible)
+        check_count("num_hidden", self.num_hidden)
+
+    def __call__(self, v: Array | None = None) -> None:
+        host, like = self.host, default_float(self.host)
+        shape = (self.num_visible, self.num_hidden)
+        W = host.param("W", lambda key: 0.01 * host.ops.normal(key, shape, like))
+        b = host.param("b", host.ops.xp.zeros(self.num_visible))
+        c = host.param("c", host.ops.xp.zeros(self.num_hidden))
+        with data_plate(host, v):
+            v = host.bernoulli_layer("v", b, obs=v)
+            h = host.bernoulli_layer("h", c)
+            couple(host, "vh", v, W, h)

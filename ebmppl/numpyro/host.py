@@ -1,0 +1,125 @@
+"""The `Host` protocol on NumPyro."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.ops.provenance import eval_provenance
+from numpyro.primitives import Messenger
+
+from ebmppl.arrays import Array, Backend, Key, Shape, jax_backend
+from ebmppl.density.families import Bernoulli
+from ebmppl.numpyro import messages
+from ebmppl.numpyro.optimizers import NumPyroOptimizer
+from ebmppl.ppl.host import UNTRACEABLE, Description, Hook, Host, Message, Optimizer
+
+
+class _Intercept(Messenger):
+    def __init__(self, before: Hook, after: Hook) -> None:
+        super().__init__()
+        self.process_message, self.postprocess_message = before, after
+
+
+class NumPyroHost:
+    name = "numpyro"
+
+    @property
+    def ops(self) -> Backend:
+        return jax_backend
+
+    def param(self, name: str, init: Array | Callable[[Key], Array]) -> Array:
+        return numpyro.param(name, init)
+
+    def bernoulli_layer(self, name: str, logits: Array, obs: Array | None = None) -> Array:
+        return numpyro.sample(name, dist.Bernoulli(logits=logits).to_event(1), obs=obs)
+
+    def plate(self, name: str, size: int) -> AbstractContextManager[Any]:
+        return numpyro.plate(name, size)
+
+    def factor(self, name: str, log_factor: Array) -> None:
+        numpyro.factor(name, log_factor)
+
+    def deferred_factor(
+        self, name: str, shape: Shape, compute: Callable[[], Array], infer: dict[str, Any]
+    ) -> None:
+        unit, infer = messages.DeferredUnit(shape, compute), {**infer, "is_auxiliary": True}
+        numpyro.sample(name, unit, obs=np.empty((*shape, 0)), infer=infer)
+
+    def factors_are_ignored(self) -> bool:
+        return numpyro.get_mask() is False
+
+    def on_gradient(self, x: Array, action: Callable[[], None]) -> Array:
+        def forward(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+            action()
+            return primals[0], tangents[0]
+
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(forward)
+        return identity(x)
+
+    def intercept(self, before: Hook, after: Hook) -> AbstractContextManager[Any]:
+        return _Intercept(before, after)
+
+    def hidden(self) -> AbstractContextManager[Any]:
+        return numpyro.handlers.block()
+
+    def isolated(self, seed: int | Key) -> AbstractContextManager[Any]:
+        return numpyro.handlers.seed(rng_seed=seed)
+
+    def is_site(self, message: Message) -> bool:
+        return "_intervener_id" not in message  # `do` leaves behind a copy that nothing uses
+
+    def describe(self, message: Message, earlier: Mapping[str, Message]) -> Description:
+        return messages.describe(message, earlier)
+
+    def stand_in(self, description: Description) -> Array:
+        is_integer = description.declared and isinstance(description.declared.family, Bernoulli)
+        return np.broadcast_to(np.ones((), np.int32 if is_integer else float), description.shape)
+
+    def site_value(self, value: Any, description: Description) -> Array:
+        return jnp.array(value)
+
+    def initial_value(self, message: Message, use_store: bool) -> tuple[Any, bool]:
+        return message["fn"](*message["args"], **message["kwargs"]), False
+
+    def declared_shape(self, message: Message) -> Shape | None:
+        return getattr(message["args"][0], "shape", None) if message["args"] else None
+
+    def constraint(self, message: Message) -> Any | None:
+        constraint = message["kwargs"].get("constraint")
+        return (
+            None
+            if constraint in (dist.constraints.real, dist.constraints.real_vector)
+            else constraint
+        )
+
+    def same_array(self, a: Any, b: Any) -> bool:
+        return a is b
+
+    def dependencies(
+        self, fn: Callable[[dict[str, Array]], dict[str, list[Array]]], inputs: dict[str, Array]
+    ) -> dict[str, set[str]]:
+        try:
+            flows = eval_provenance(lambda **inputs: fn(inputs), **inputs)
+        except jax.errors.JAXTypeError as error:
+            raise ValueError(UNTRACEABLE.format("jax.numpy")) from error
+        return {name: set().union(*sources) for name, sources in flows.items()}
+
+    def optimizer(self, optimizer: Any) -> Optimizer:
+        return NumPyroOptimizer(optimizer)
+
+    def adam(self, step_sizes: np.ndarray) -> Optimizer:
+        return NumPyroOptimizer(numpyro.optim.Adam(jnp.asarray(step_sizes).__getitem__))
+
+    def unvalidated(self) -> AbstractContextManager[Any]:
+        return numpyro.validation_enabled(False)
+
+
+HOST: Host = NumPyroHost()

@@ -1,0 +1,77 @@
+"""Read NumPyro's distributions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from numpyro.distributions.distribution import Unit
+
+from ebmppl.arrays import Array, Shape
+from ebmppl.density import families
+from ebmppl.numpyro.distributions import OneHot, Spin
+from ebmppl.ppl.host import Declared, Description, Message
+
+
+class DeferredUnit(Unit):
+    """A factor that is computed only if its log-probability is asked for."""
+
+    def __init__(self, shape: Shape, compute: Callable[[], Array]) -> None:
+        self._compute = compute
+        dist.Distribution.__init__(self, shape, (0,), validate_args=False)
+
+    @property
+    def log_factor(self) -> Array:
+        return self._compute()
+
+
+def describe(message: Message, earlier: Mapping[str, Message]) -> Description:
+    outer = message["fn"]
+    base, masks, masks_units = _unwrapped(outer)
+    plates = [(earlier.get(frame.name), frame.size) for frame in message["cond_indep_stack"]]
+    row_weight = math.prod(plate["args"][0] / size for plate, size in plates if plate is not None)
+    scale = message["scale"]
+    factors = [] if scale is None else [scale / row_weight]
+    factors += [jnp.asarray(mask, float) for mask in masks]
+    label = type(base).__name__.removesuffix("Logits").removesuffix("Probs")
+    return Description(
+        label=f"{label} with a mask on its units" if masks_units else label,
+        declared=None if masks_units else _declared(base),
+        batch_shape=(*message["kwargs"].get("sample_shape", ()), *outer.batch_shape),
+        event_shape=tuple(outer.event_shape),
+        strength=_product(factors),
+        row_weight=row_weight,
+        is_factor=isinstance(base, Unit),
+    )
+
+
+def _unwrapped(fn: Any) -> tuple[Any, list[Any], bool]:
+    """The distribution inside the wrappers, their masks, and whether one is within an event."""
+    masks, masks_units, event_dim = [], False, fn.event_dim
+    while type(fn) in (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution):
+        if isinstance(fn, dist.MaskedDistribution):
+            masks.append(fn._mask)
+            masks_units |= fn.event_dim < event_dim and jnp.ndim(fn._mask) > 0
+        fn = fn.base_dist
+    return fn, [] if masks_units else masks, masks_units
+
+
+def _declared(fn: Any) -> Declared | None:
+    """Types must match exactly: a subclass may have another density."""
+    if type(fn) in (dist.BernoulliLogits, dist.BernoulliProbs):
+        return Declared(families.Bernoulli(), fn.logits)
+    if type(fn) is dist.Normal:
+        return Declared(families.Normal(), fn.loc, fn.scale)
+    if type(fn) is Spin:
+        return Declared(families.Spin(), fn.logits)
+    if type(fn) is OneHot:
+        return Declared(fn.family, fn.logits)
+    return None
+
+
+def _product(factors: list[Any]) -> Array | None:
+    factors = [x for x in factors if not (isinstance(x, float) and math.isclose(x, 1))]
+    return jnp.asarray(math.prod(factors)) if factors else None

@@ -1,0 +1,103 @@
+"""Objectives under NumPyro's `SVI`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro
+from numpyro.infer import ELBO
+
+from ebmppl.arrays import Array, Key
+from ebmppl.numpyro.host import HOST
+from ebmppl.ppl import losses
+from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.host import Model, Params
+from ebmppl.ppl.reader import Call, Reader
+
+_CHAINS = "ebmppl_chains"
+
+
+@dataclass(frozen=True)
+class _Guide:
+    """Declares the chains as a mutable site, which is the only state that `SVI.init` keeps."""
+
+    objective: NumPyroLoss
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        objective = self.objective
+        if objective._sampler is None:
+            return
+        key = numpyro.prng_key()
+        reader = Reader(HOST, objective._sampler._model, has_data=True)
+        with HOST.hidden():
+            declaration = reader.assemble(reader.record((args, kwargs), seed=key))
+        objective._check(declaration)
+        if objective.is_persistent:
+            state = objective._objective.init(HOST.ops.key(key), declaration.batch)
+            numpyro.primitives.mutable(_CHAINS, state)
+
+
+class NumPyroLoss(losses.Loss, ELBO):
+    """Any of our objectives as the loss of `SVI`."""
+
+    host = HOST
+    can_infer_discrete = True
+    num_particles = 1
+
+    def guide(self) -> Model:
+        """The guide to give `SVI` beside this objective. It declares any persistent chains."""
+        return _Guide(self)
+
+    def loss(
+        self, rng_key: Key, param_map: Params, model: Model, guide: Model, *args: Any, **kwargs: Any
+    ) -> Array:
+        if not self.is_persistent:
+            return self.loss_with_mutable_state(rng_key, param_map, model, guide, *args, **kwargs)[
+                "loss"
+            ]
+        # Only `SVI.evaluate`, which passes no state, gets past the check on the guide to here.
+        return self._svi_figure(*self._read(rng_key, param_map, model, guide, (args, kwargs)))
+
+    def loss_with_mutable_state(
+        self, rng_key: Key, param_map: Params, model: Model, guide: Model, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        key, declaration = self._read(rng_key, param_map, model, guide, (args, kwargs))
+        loss, chains = self._svi_loss(key, declaration, param_map.get(_CHAINS))
+        messages = declaration.recording.messages
+        state = {name: m["value"] for name, m in messages.items() if m["type"] == "mutable"}
+        if self.is_persistent:
+            state[_CHAINS] = chains
+        return {"loss": loss * _one_or_nan(declaration), "mutable_state": state or None}
+
+    def _read(
+        self, rng_key: Key, param_map: Params, model: Model, guide: Model, call: Call
+    ) -> tuple[Key, Declaration]:
+        if not (isinstance(guide, _Guide) and guide.objective is self):
+            self._check_foreign_guide(guide, call)
+        key, model_key = jax.random.split(HOST.ops.key(rng_key))
+        reader = Reader(HOST, model, has_data=True)
+        declaration = reader.assemble(reader.record(call, param_map, seed=model_key))
+        self._check(declaration)
+        return key, declaration
+
+
+def _one_or_nan(declaration: Declaration) -> Array:
+    """Under `jit` a batch can't be refused, so one outside its support makes the loss NaN."""
+    batch = declaration.batch
+    inside = [batch.model[name].family.contains(x).all() for name, x in batch.visible.items()]
+    return jnp.where(jnp.stack(inside).all(), 1.0, jnp.nan)
+
+
+class ContrastiveDivergence(losses.ContrastiveDivergence, NumPyroLoss):
+    __doc__ = losses.ContrastiveDivergence.__doc__
+
+
+class PersistentCD(losses.PersistentCD, NumPyroLoss):
+    __doc__ = losses.PersistentCD.__doc__
+
+
+class ExactLikelihood(losses.ExactLikelihood, NumPyroLoss):
+    __doc__ = losses.ExactLikelihood.__doc__

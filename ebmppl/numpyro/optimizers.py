@@ -1,0 +1,49 @@
+"""NumPyro's optimizers, for `fit`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro.distributions.transforms import biject_to
+from numpyro.infer import SVI
+
+from ebmppl.arrays import Array
+from ebmppl.ppl.host import Params, R
+
+
+class NumPyroOptimizer:
+    """`host.Optimizer` for anything that NumPyro's `SVI` takes."""
+
+    def __init__(self, optimizer: Any) -> None:
+        try:
+            self._optim = SVI(None, None, optimizer, None).optim
+        except (TypeError, ImportError) as error:
+            raise TypeError(
+                f"optimizer must come from numpyro.optim or Optax, but it is {optimizer!r:.80}."
+            ) from error
+        self._transforms: dict[str, Any] = {}
+
+    def init(self, params: Params, constraints: Mapping[str, Any]) -> Any:
+        self._transforms = {n: biject_to(c) for n, c in constraints.items() if c is not None}
+        free = {**params, **{n: t.inv(params[n]) for n, t in self._transforms.items()}}
+        # A weakly typed array would change its type at the first step, and compile again.
+        state = self._optim.init(jax.tree.map(lambda x: jnp.asarray(x, x.dtype), free))
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
+
+    def params(self, state: Any) -> Params:
+        return self._constrained(self._optim.get_params(state))
+
+    def step(self, state: Any, loss: Callable[[Params], tuple[Array, R]]) -> tuple[Any, Array, R]:
+        (value, extra), state = self._optim.eval_and_update(
+            lambda free: loss(self._constrained(free)), state
+        )
+        return state, value, extra
+
+    def end_epoch(self, loss: float) -> None:
+        """NumPyro's schedules count steps by themselves."""
+
+    def _constrained(self, free: Params) -> Params:
+        return {**free, **{name: t(free[name]) for name, t in self._transforms.items()}}

@@ -1,0 +1,43 @@
+"""Persistent contrastive divergence (Younes 1999; Tieleman 2008)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, backend, detached
+from ebmppl.density.target import Batch
+from ebmppl.kernels.base import Kernel, advance, compiled_start
+from ebmppl.objectives.base import Objective, fantasy_log_mass
+
+
+@dataclass(frozen=True)
+class PersistentCD(Objective):
+    """The negative phase is a set of chains that run on while the parameters change."""
+
+    kernel: Kernel
+    num_chains: int
+    num_steps: int
+
+    def check(self, batch: Batch) -> None:
+        if batch.has_covariates:
+            raise ValueError(
+                "PersistentCD keeps one set of chains for all rows, but this model differs from "
+                "row to row: it has covariates (arguments not passed unchanged as obs=), or a "
+                "mask or clamp for each row. Use ContrastiveDivergence or ExactLikelihood."
+            )
+        super().check(batch)
+
+    def init(self, key: Key, batch: Batch) -> Any:
+        """Start the chains from rows of the data, which lie nearer the model than noise does."""
+        batch = detached(batch)
+        rows = backend(key).asarray(np.arange(self.num_chains) % math.prod(batch.rows))
+        given = {name: x.reshape((-1, x.shape[-1]))[rows] for name, x in batch.visible.items()}
+        return compiled_start(key, batch.model, self.kernel, (self.num_chains,), given)
+
+    def negative_phase(self, key: Key, batch: Batch, state: Any) -> tuple[Array, Any]:
+        _, state = advance(key, detached(batch.model), self.kernel, state, self.num_steps)
+        return fantasy_log_mass(batch, state.values).mean(), state

@@ -1,0 +1,118 @@
+"""Choose between an exact sum and AIS, run it, and say how far the answer can be trusted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ebmppl.arrays import Key, backend, compiled
+from ebmppl.density.families import Moments
+from ebmppl.density.path import matched_reference
+from ebmppl.density.target import Batch, Target
+from ebmppl.errors import check_choice, check_count, warn
+from ebmppl.partition import ais, exact
+from ebmppl.partition.estimate import Estimate
+
+_MIN_EFFECTIVE_SHARE = 0.1
+_MIN_EFFECTIVE_RUNS = 10
+_MAX_STATE_VALUES = 2**22
+"""The most unit values in one batch of AIS runs, where rows can be taken a few at a time."""
+
+DataSummary = Callable[[], tuple[Batch, dict[str, Moments]]]
+"""Returns some rows of the data, and the moments of the visible layers over all of them."""
+
+_exact_log_mass = compiled()(exact.log_mass)
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str
+    key: Key
+    num_chains: int
+    num_temperatures: int
+    progress_bar: bool
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.method, ["auto", "exact", "ais"])
+        check_count("num_chains", self.num_chains, minimum=2)
+        check_count("num_temperatures", self.num_temperatures, minimum=2)
+
+    def is_exact(self, target: Target) -> bool:
+        """Whether `target` will be summed exactly. Raises if that is asked for, but too costly."""
+        if self.method == "exact":
+            exact.check_feasible(target, "An exact log Z", 'Use method="ais".')
+        return self.method != "ais" and exact.plan(target).is_feasible
+
+
+def estimate_log_mass(
+    blocks: Sequence[Target], settings: Settings, data: DataSummary | None = None
+) -> Estimate:
+    """The log mass of one model, or of one for each row, in consecutive `blocks` of rows."""
+    ops, like = blocks[0].ops, blocks[0].offset
+    if settings.is_exact(blocks[0]):
+        log_masses = _joined([ops.to_numpy(_exact_log_mass(block)) for block in blocks], axis=0)
+        stderr, method = 0.0, "exact"
+    else:
+        weights = _anneal(blocks, settings, data)
+        _warn_if_uneven(weights)
+        log_masses, method = weights.log_mean, "ais"
+        stderr = (
+            math.sqrt((weights.stderr**2).sum()) / log_masses.size
+        )  # the rows' runs are independent
+    per_row = ops.asarray(log_masses, like) if log_masses.ndim else None
+    return Estimate(float(log_masses.mean(dtype=np.float64)), stderr, method, per_row=per_row)
+
+
+def _anneal(blocks: Sequence[Target], settings: Settings, data: DataSummary | None) -> ais.Weights:
+    key, num_chains, num_rungs = (
+        settings.key,
+        int(settings.num_chains),
+        int(settings.num_temperatures),
+    )
+    targets = [part for block in blocks for part in _parts(block, num_chains)]
+    parts = []
+    with tqdm(
+        total=len(targets) * (num_rungs - 1),
+        desc="anneal",
+        unit="step",
+        disable=not settings.progress_bar,
+    ) as bar:
+        for target in targets:
+            key, pilot_key, run_key = backend(key).split(key, 3)
+            if data is None:
+                moments = ais.pilot_moments(pilot_key, target, (num_chains, *target.batch_shape))
+            else:
+                batch, visible = data()
+                moments = visible | ais.pilot_moments(pilot_key, batch.posterior, batch.rows)
+            reference = matched_reference(target, moments)
+            parts.append(
+                ais.anneal(run_key, reference, target, num_chains, num_rungs, bar.update).log
+            )
+    return ais.Weights(_joined(parts, axis=1))
+
+
+def _parts(target: Target, num_chains: int) -> Iterator[Target]:
+    if len(target.batch_shape) != 1:
+        yield target
+        return
+    step = max(1, _MAX_STATE_VALUES // (num_chains * target.size))
+    for first in range(0, target.batch_shape[0], step):
+        yield target.rows(slice(first, first + step))
+
+
+def _joined(parts: list[np.ndarray], axis: int) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+
+def _warn_if_uneven(weights: ais.Weights) -> None:
+    num_chains, effective = len(weights.log), float(weights.effective_size.min())
+    if effective < max(_MIN_EFFECTIVE_SHARE * num_chains, min(_MIN_EFFECTIVE_RUNS, num_chains / 2)):
+        warn(
+            f"A few AIS weights dominate: the {num_chains} runs count for only {effective:.1f} of "
+            "equal weight. log Z may be too low, and a likelihood too high, by more than the "
+            "standard error says. Raise num_temperatures."
+        )

@@ -1,0 +1,1 @@
+"""Everything that touches a model function, written once against the `Host` protocol."""

@@ -1,0 +1,168 @@
+"""Wrappers that fix a model's parameters, or the values of its sites."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, tree_leaves, tree_map
+from ebmppl.errors import quoted
+from ebmppl.ppl.data import as_numpy
+from ebmppl.ppl.host import Host, Message, Model, Params, default_float
+from ebmppl.ppl.recording import PARTIAL, Recording, active_recording
+
+
+def with_params(host: Host, model: Model, params: Mapping[str, Any]) -> Model:
+    """Bind values to a model's `param` statements, the weights of its networks included.
+
+    The result is a model like any other, and training starts from the bound values.
+
+    Args:
+        model: a model function.
+        params: arrays by param name, in their constrained form. Params left out keep their
+            declared values.
+    """
+    check_model(model)
+    if not isinstance(params, Mapping):
+        raise TypeError(
+            f"params must be a dict of arrays by name, but it is a {type(params).__name__}. From "
+            "ebm.fit or NumPyro's SVI, pass result.params."
+        )
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, list) and all(isinstance(x, float | int) for x in tree_leaves(value)):
+            value = np.asarray(value)  # nested numbers, as opposed to a network's list of arrays
+        return tree_map(lambda x: _as_floats(host, x), value)
+
+    return _WithParams(host, model, {name: converted(value) for name, value in params.items()})
+
+
+def clamp(host: Host, model: Model, values: Mapping[str, Any]) -> Model:
+    """Hold the finite entries of some sites fixed, and leave their NaN entries free.
+
+    Args:
+        model: a model function.
+        values: an array for each site to clamp. One with a leading row axis gives an independent
+            copy of the model for each row. A site without NaNs is wholly clamped, as by the
+            host's `condition`, and is then left out of the draws.
+    """
+    check_model(model)
+    if not isinstance(values, Mapping):
+        raise TypeError(
+            f"values must be a dict of arrays by site name, not a {type(values).__name__}."
+        )
+    arrays = {name: as_numpy(x, f"The values for site {name!r}") for name, x in values.items()}
+    gappy = frozenset(name for name, x in arrays.items() if np.isnan(x).any())
+    like = default_float(host)
+    return _Clamped(host, model, {n: host.ops.asarray(x, like) for n, x in arrays.items()}, gappy)
+
+
+def check_model(model: Any) -> None:
+    if not callable(model):
+        raise TypeError(
+            f"model must be a model function, but it is a {type(model).__name__}. Pass the "
+            "function itself, uncalled; from ebm.fit, pass result.model."
+        )
+
+
+def _as_floats(host: Host, x: Any) -> Array:
+    array = host.ops.asarray(x if host.ops.is_array(x) else as_numpy(x, "A parameter"))
+    is_float = host.ops.xp.isdtype(array.dtype, "real floating")
+    return array if is_float else host.ops.asarray(array, default_float(host))
+
+
+@dataclass(frozen=True, eq=False)
+class _WithParams:
+    host: Host
+    model: Model
+    params: Params
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        active_recording(self.host)
+        met: set[str] = set()
+        unbound: set[str] = set()
+
+        def bind(message: Message) -> None:
+            if message["type"] != "param":
+                return
+            met.add(name := message["name"])
+            if name in self.params:
+                self._check_shape(name, message)
+                message["value"] = self.params[name]
+            elif message["value"] is None:
+                unbound.add(name)
+
+        with self.host.intercept(bind, lambda message: None):
+            result = self.model(*args, **kwargs)
+        # Spare values are harmless once every param has one: a branch may not have run.
+        if (unknown := self.params.keys() - met) and (unbound or not met):
+            raise ValueError(
+                f"with_params got values for {quoted(sorted(unknown))}, but the model's params "
+                f"are {quoted(sorted(met))}. Correct the names; to fix a site, use ebm.clamp."
+            )
+        return result
+
+    def _check_shape(self, name: str, message: Message) -> None:
+        declared, bound = (
+            self.host.declared_shape(message),
+            getattr(self.params[name], "shape", None),
+        )
+        if declared is not None and bound is not None and tuple(bound) != declared:
+            raise ValueError(
+                f"The param {name!r} is declared with shape {declared}, but with_params got a "
+                f"value of shape {tuple(bound)}. Check that the values belong to this model."
+            )
+
+    def __repr__(self) -> str:
+        return f"with_params({self.model!r}, [{quoted(self.params)}])"
+
+
+@dataclass(frozen=True, eq=False)
+class _Clamped:
+    host: Host
+    model: Model
+    values: dict[str, Array]
+    gappy: frozenset[str]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._rows(args, kwargs), self.host.intercept(self._before, self._after):
+            return self.model(*args, **kwargs)
+
+    def _rows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AbstractContextManager[Any]:
+        """A plate over the rows of the values, unless the model has one already."""
+        active_recording(self.host)
+        with self.host.hidden(), self.host.isolated(0):
+            sites = Recording(self.host, self.model, args, kwargs).run().sites
+        names = [name for name, site in sites.items() if not site.about.is_factor]
+        if unknown := self.values.keys() - set(names):
+            raise ValueError(
+                f"clamp got values for {quoted(sorted(unknown))}, but the model's sites are "
+                f"{quoted(names)}. Correct the names."
+            )
+        for name, value in self.values.items():
+            if not sites[name].about.batch_shape and value.ndim == len(sites[name].shape) + 1:
+                return self.host.plate("data", len(value))
+        return nullcontext()
+
+    def _before(self, message: Message) -> None:
+        if message["type"] != "sample" or (name := message["name"]) not in self.values:
+            return
+        if name in self.gappy:
+            message.update(value=None, is_observed=False)
+            message["infer"] = {**message["infer"], PARTIAL: self.values[name]}
+        else:
+            message.update(value=self.values[name], is_observed=True)
+
+    def _after(self, message: Message) -> None:
+        """Under the host's own handlers, overwrite the clamped entries of a draw."""
+        is_ours = message["type"] == "sample" and message["name"] in self.gappy
+        if is_ours and active_recording(self.host) is None:
+            xp, value = self.host.ops.xp, self.values[message["name"]]
+            message["value"] = xp.where(xp.isnan(value), message["value"], value)
+
+    def __repr__(self) -> str:
+        return f"clamp({self.model!r}, [{quoted(self.values)}])"

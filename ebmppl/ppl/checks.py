@@ -1,0 +1,145 @@
+"""Checks on the numbers in a model and its data. Values that JAX is tracing are passed over."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import tree_leaves
+from ebmppl.density import gaussian
+from ebmppl.density.families import Bernoulli, Family, OneHot, Spin
+from ebmppl.density.target import Target
+from ebmppl.errors import quoted, warn
+from ebmppl.ppl.recording import Recording
+
+_MAX_ROUNDING = 0.01
+"""The rounding error in a Normal unit's log density, in nats, above which we warn."""
+
+
+def check_data(recording: Recording, first_row: int = 0) -> None:
+    """Refuse clamped values outside their site's support, and arguments that aren't finite."""
+    for site in recording.sites.values():
+        family = site.about.declared.family if site.about.declared else None
+        values = _readable(recording, site.given if site.partial is None else site.partial)
+        if values is None or site.about.is_factor:
+            continue
+        if site.partial is None:
+            check_values(site.name, family, values, first_row)
+        else:
+            _check_partial(site.name, family, values)
+    observed = {id(site.given) for site in recording.sites.values()}
+    for position, array in enumerate(recording.arrays, start=1):
+        values = None if id(array) in observed else _readable(recording, array)
+        if values is not None and np.isnan(values).any():
+            raise ValueError(
+                f"The model's array argument number {position} holds NaN, first at "
+                f"{_first(np.isnan(values), first_row)}. Fill in or drop those rows."
+            )
+
+
+def check_values(name: str, family: Family | None, values: np.ndarray, first_row: int = 0) -> None:
+    """Refuse values for the site `name` unless all lie in the support of its family."""
+    if not np.isfinite(values).all():
+        gaps = ~np.isfinite(values)
+        raise ValueError(
+            f"Site {name!r} got {gaps.sum()} NaN or infinite values, the first at "
+            f"{_first(gaps, first_row)}. Fill in or drop those rows. To sample the missing "
+            "entries, use ebm.clamp, which leaves NaN entries free."
+        )
+    if family is None or family.contains(np.atleast_1d(values)).all():
+        return
+    kind, low, high = type(family).__name__, values.min(), values.max()
+    found = f"the data range from {low:g} to {high:g}"
+    if isinstance(family, OneHot):
+        wrong = ~family.contains(values)
+        found += f", and the group at {_first(wrong, first_row)} is not such a vector"
+        fix = "Encode labels with np.eye(num_classes)[labels]."
+    elif isinstance(family, Spin):
+        fix = "For 0/1 data, pass 2.0 * data - 1, or declare the layer Bernoulli."
+    elif isinstance(family, Bernoulli) and (low, high) in [(-1, 1), (-1, -1)]:
+        fix = "For -1/+1 data, pass (data + 1) / 2, or declare the layer with ebm.Spin."
+    else:
+        found += ", with other values between" if (low, high) == (0, 1) else ""
+        fix = "For grey levels, pass preprocess=ebm.binarize to fit, or call ebm.binarize(0, data)."
+    raise ValueError(
+        f"Site {name!r} is {kind}, so its values are {family.support}, but {found}. {fix}"
+    )
+
+
+def check_target(target: Target) -> None:
+    """Refuse a model that has no finite total mass."""
+    ops = target.ops
+    if not all(map(ops.is_concrete, tree_leaves(target))):
+        return
+    for layer in target.layers:
+        linear, precision = (None if x is None else ops.to_numpy(x) for x in layer.natural)
+        if not all(np.isfinite(x).all() for x in (linear, precision) if x is not None):
+            raise ValueError(
+                f"The parameters of site {layer.name!r} hold NaN or infinity. Check its bias and "
+                "any covariates; to pin a unit, use ebm.clamp."
+            )
+        if linear is not None and precision is not None:
+            _check_normal(layer.name, linear, precision)
+    for coupling in target.couplings:
+        if not all(np.isfinite(ops.to_numpy(x)).all() for x in tree_leaves(coupling)):
+            raise ValueError(
+                f"The weight between {coupling.left!r} and {coupling.right!r} holds NaN or "
+                "infinity. Check the parameters that it is made of."
+            )
+    if not gaussian.is_proper(target):
+        joint = gaussian.coupled_normals(target)
+        raise ValueError(
+            f"The model is improper: it can't be normalized. The couplings among the Normal "
+            f"layers {quoted(x.name for x in joint)} are so strong that their joint precision is "
+            "not positive definite. Shrink those weights, or the layers' scales."
+        )
+
+
+def warn_if_untrained(recording: Recording) -> None:
+    if unbound := [name for name, param in recording.params.items() if not param.is_bound]:
+        warn(
+            f"The params {quoted(unbound)} have their initial values, so this model may be "
+            "untrained. Use result.model from ebm.fit, or ebm.with_params(model, params)."
+        )
+
+
+def _check_normal(name: str, linear: np.ndarray, precision: np.ndarray) -> None:
+    if (precision <= 0).any():
+        raise ValueError(
+            f"The model is improper: it can't be normalized, because the Normal site {name!r} is "
+            "masked out or has an infinite scale. Give it a finite scale, and no mask."
+        )
+    squared_distance = float((linear * linear / precision).max())
+    if squared_distance * np.finfo(linear.dtype).eps > _MAX_ROUNDING:
+        warn(
+            f"The loc of site {name!r} lies {squared_distance**0.5:.0f} scales from 0, so its log "
+            f"density is inexact in {linear.dtype}. Standardize the data, or use float64."
+        )
+
+
+def _check_partial(name: str, family: Family | None, values: np.ndarray) -> None:
+    if family is None:
+        return
+    groups = family.grouped(np.atleast_1d(values))
+    gaps = np.isnan(groups)
+    if (gaps.any(-1) != gaps.all(-1)).any():
+        raise ValueError(
+            f"Site {name!r} is OneHot, but only a part of a group is clamped. Give each group "
+            "either all its values or all NaN."
+        )
+    filler = 0.0 if family.states is None else family.states[0]
+    check_values(name, family, np.where(gaps, filler, groups).reshape(values.shape))
+
+
+def _readable(recording: Recording, x: Any) -> np.ndarray | None:
+    ops = recording.host.ops
+    if x is None or not ops.is_concrete(x):
+        return None
+    return ops.to_numpy(x) if ops.is_array(x) else np.asarray(x)
+
+
+def _first(wrong: np.ndarray, first_row: int) -> str:
+    index = np.argwhere(np.atleast_1d(wrong))[0]
+    index[0] += first_row
+    return f"index {tuple(index.tolist())}"

@@ -1,0 +1,115 @@
+"""The loop of `fit`: shuffle, step, watch for divergence, and report."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Backend, Key, backend, tree_leaves, tree_map
+from ebmppl.errors import warn
+from ebmppl.ppl.data import Dataset
+from ebmppl.ppl.history import History
+from ebmppl.ppl.host import Params
+from ebmppl.ppl.training import Training
+
+_CHUNK_STEPS = 100
+"""The most steps in one compiled run. The centering offsets move between runs."""
+_CHUNK_BYTES = 2**25
+_RUNAWAY = 100
+"""A loss has diverged at this many times the number of units plus its own first size."""
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Every row once an epoch, in a fresh order, in chunks of batches that all have one shape."""
+
+    dataset: Dataset
+    size: int
+    rng: np.random.Generator
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(len(self.dataset) / self.size)
+
+    def epoch(self, ops: Backend) -> Iterator[tuple[Any, Array, int]]:
+        """Yield arrays shaped (steps, size, ...), their rows' weights, and how many steps count."""
+        batch_bytes = self.size * sum(x[0].nbytes for x in tree_leaves(self.dataset.arrays))
+        length = max(1, min(_CHUNK_STEPS, self.per_epoch, _CHUNK_BYTES // batch_bytes))
+        order = self.rng.permutation(len(self.dataset))
+        for step in range(0, self.per_epoch, length):
+            places = step * self.size + np.arange(length * self.size).reshape(length, self.size)
+            batches = tree_map(ops.asarray, self.dataset[order[places % len(order)]])
+            weights = ops.asarray((places < len(order)).astype(float))
+            yield batches, weights, min(length, self.per_epoch - step)
+
+
+@dataclass(eq=False)
+class Runaway(Exception):
+    step: int
+    finding: str
+    good_step: int
+    good_params: Params
+
+
+class _Watchdog:
+    """Notices a loss that has run away, and holds the last parameters that gave a sound one."""
+
+    def __init__(self, params: Params, scale: float) -> None:
+        self._scale, self._good = scale, (0, params)
+
+    def check(self, step: int, params: Params, is_proper: bool, losses: np.ndarray) -> None:
+        """`losses` starts with that of `params`, which are `step` updates old."""
+        if not is_proper:
+            raise Runaway(step, "the model can no longer be normalized", *self._good)
+        if step == 0:
+            self._scale += float(np.nan_to_num(abs(losses[0]), posinf=0))
+        is_sound = np.abs(losses) <= _RUNAWAY * self._scale
+        if is_sound[0]:
+            self._good = step, params
+        if not is_sound.all():
+            first = int(is_sound.argmin())
+            raise Runaway(step + first, f"the loss is {losses[first]:.3g} a row", *self._good)
+
+
+def run_epochs(
+    key: Key,
+    training: Training,
+    batches: Batches,
+    history: History,
+    num_epochs: int,
+    bar: Any,
+    after_epoch: Callable[[int, Params], None],
+) -> Params:
+    """Train, filling in `history`, and return the final parameters. Raises `Runaway`."""
+    ops, step = backend(key), 0
+    state, params, is_proper = training.initial_state(key), training.start.params, True
+    first_score = history.score(params)[history.headline]
+    watchdog = _Watchdog(params, training.start.declaration.target.size + abs(first_score))
+    for epoch in range(1, num_epochs + 1):
+        for rows, weights, count in batches.epoch(ops):
+            state, losses = training.run(state, rows, weights, count)
+            watchdog.check(step, params, bool(is_proper), ops.to_numpy(losses)[:count])
+            state, params, is_proper = training.review(state)
+            step += count
+            bar.update(count)
+        scores = history.score(params)
+        watchdog.check(step, params, bool(is_proper), -np.array([scores[history.headline]]))
+        history.add(scores)
+        training.optimizer.end_epoch(-scores[history.headline])
+        shown = {
+            name: f"{x:.2f}"
+            for name, x in scores.items()
+            if name.removeprefix("valid_") == history.headline
+        }
+        bar.set_postfix(shown, refresh=False)
+        after_epoch(epoch, params)
+    if (score := scores[history.headline]) < first_score - 1 - abs(first_score) / 2:
+        warn(
+            f"Training made the model worse: its {history.headline} fell from {first_score:.4g} "
+            f"to {score:.4g} a row. Lower the learning rate."
+        )
+    return params

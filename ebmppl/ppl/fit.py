@@ -1,0 +1,178 @@
+"""Train a model, with defaults that need no tuning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ebmppl.arrays import Key
+from ebmppl.errors import DivergenceError, check_count, check_positive, quoted
+from ebmppl.ppl.binarize import Binarizer, binarize
+from ebmppl.ppl.binding import with_params
+from ebmppl.ppl.data import Dataset
+from ebmppl.ppl.epochs import Batches, Runaway, run_epochs
+from ebmppl.ppl.evidence import read_rows
+from ebmppl.ppl.history import History
+from ebmppl.ppl.host import Host, Model, Optimizer, Params, Preprocess, make_key
+from ebmppl.ppl.losses import Loss, check_loss
+from ebmppl.ppl.preparation import Start, default_objective, prepare, preprocessed
+from ebmppl.ppl.reader import Reader
+from ebmppl.ppl.training import Training
+
+
+@dataclass(frozen=True, eq=False)
+class FitResult:
+    """What `fit` learned.
+
+    Attributes:
+        params: the host's arrays, by param name.
+        history: an array with an entry for each epoch, under "pseudo_log_likelihood", under
+            "log_likelihood" if that is cheap to compute exactly, and under "seconds". The
+            likelihoods are nats per row on up to 500 training rows; with `valid`, each also has a
+            "valid_" twin.
+        model: the model, with `params` bound.
+    """
+
+    params: Params
+    history: dict[str, np.ndarray]
+    model: Model
+
+    def __repr__(self) -> str:
+        last = "".join(f", {name}={values[-1]:.4g}" for name, values in self.history.items())
+        return f"FitResult(params=[{quoted(self.params)}]{last})"
+
+
+def fit(
+    host: Host,
+    model: Model,
+    data: Any,
+    *,
+    objective: Loss | None = None,
+    optimizer: Any = None,
+    learning_rate: float | None = None,
+    num_epochs: int = 10,
+    batch_size: int = 100,
+    preprocess: Preprocess | None = None,
+    valid: Any = None,
+    center: bool = True,
+    callback: Callable[[int, FitResult], object] | None = None,
+    seed: Any = None,
+    progress_bar: bool = True,
+) -> FitResult:
+    """Learn a model's params from data, starting from their declared or bound values.
+
+    Each epoch uses every row once, in a fresh order. A visible bias that is a param of all zeros
+    is first set from the data's means. Pyro's global param store is neither read nor changed.
+
+    Args:
+        model: a model function.
+        data: an array, or a tuple or dict of arrays, for the model's arguments.
+        objective: by default `ExactLikelihood` where that is cheap, and otherwise `PersistentCD`,
+            or `ContrastiveDivergence` for a model with covariates.
+        optimizer: anything the host's `SVI` takes; the loss is a mean over rows. By default, Adam
+            with a step size that falls to 0 along a cosine.
+        learning_rate: the default optimizer's first step size. By default it is chosen from the
+            number of steps.
+        num_epochs: passes over the data.
+        batch_size: rows in each step.
+        preprocess: `preprocess(key, batch)` runs on every batch, and once on `valid`; `binarize`
+            is one. On NumPyro it is compiled with the step, so it must be written in JAX.
+        valid: held-out data, scored after each epoch.
+        center: whether to center the updates of layers whose bias is itself a param.
+        callback: called as `callback(epoch, result)` after each epoch, counting from 1.
+        seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
+        progress_bar: whether to show one.
+
+    Raises:
+        DivergenceError: if training blows up. Its `result` holds the last good parameters.
+    """
+    num_epochs, batch_size = (
+        check_count("num_epochs", num_epochs),
+        check_count("batch_size", batch_size),
+    )
+    _check_callables(preprocess=preprocess, callback=callback)
+    if objective is not None:
+        check_loss(host, objective)
+    key, order_key, start_key, valid_key, history_key = host.ops.split(make_key(host, seed), 5)
+    reader, dataset = Reader(host, model, has_data=True), Dataset.of(data)
+    batches = Batches(dataset, min(batch_size, len(dataset)), host.ops.numpy_generator(order_key))
+    descent = _optimizer(host, optimizer, learning_rate, num_epochs * batches.per_epoch)
+    is_binarize = getattr(preprocess, "__wrapped__", None) is binarize
+    each_batch = Binarizer(host, dataset.arrays) if is_binarize else preprocess
+
+    start = prepare(start_key, reader, dataset, each_batch, batches.rng)
+    start = start if center else replace(start, biases={})
+    scored = {"": start.probe}
+    if valid is not None:
+        scored["valid_"] = _held_out(valid_key, valid, preprocess, reader, start)
+    batch = start.declaration.batch
+    rule = default_objective(batch, batches.size) if objective is None else objective._objective
+    rule.check(batch)
+    training = Training(reader, rule, descent, each_batch, len(dataset), start)
+    history = History(history_key, training.batch, scored, batch)
+
+    def result(params: Params) -> FitResult:
+        return FitResult(dict(params), history.as_arrays(), with_params(host, model, params))
+
+    def after_epoch(epoch: int, params: Params) -> None:
+        if callback is not None:
+            callback(epoch, result(params))
+
+    try:
+        with tqdm(
+            total=num_epochs * batches.per_epoch, desc="fit", unit="step", disable=not progress_bar
+        ) as bar:
+            return result(run_epochs(key, training, batches, history, num_epochs, bar, after_epoch))
+    except Runaway as stop:
+        raise DivergenceError(
+            f"Training diverged at step {stop.step}: {stop.finding}. Lower the learning rate, and "
+            "standardize real-valued data. This error's .result holds the last good parameters, "
+            f"from step {stop.good_step}.",
+            stop.step,
+            result(stop.good_params),
+        ) from None
+
+
+def default_learning_rate(num_steps: int) -> float:
+    """A short run needs long steps to get anywhere, and a long one gains from quieter ones."""
+    return min(0.1, 1.0 / math.sqrt(num_steps))
+
+
+def _optimizer(host: Host, optimizer: Any, learning_rate: Any, num_steps: int) -> Optimizer:
+    if optimizer is not None:
+        if learning_rate is not None:
+            raise ValueError(
+                "learning_rate sets the default optimizer's step size, but an optimizer was given "
+                "too. Set the step size in that optimizer."
+            )
+        return host.optimizer(optimizer)
+    if learning_rate is None:
+        learning_rate = default_learning_rate(num_steps)
+    peak = check_positive("learning_rate", learning_rate)
+    return host.adam(0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False))))
+
+
+def _held_out(
+    key: Key, valid: Any, preprocess: Preprocess | None, reader: Reader, start: Start
+) -> Dataset:
+    dataset = preprocessed(key, Dataset.of(valid, "valid").arrays, preprocess)
+    expected = list(start.declaration.batch.visible)
+    for first_row, block in dataset.blocks():
+        observed = list(read_rows(reader, block, start.params, first_row).batch.visible)
+        if observed != expected:
+            raise ValueError(
+                f"data observes the sites {quoted(expected)}, but valid observes "
+                f"{quoted(observed)}. Give valid the same form as data."
+            )
+    return dataset
+
+
+def _check_callables(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and not callable(value):
+            raise TypeError(f"{name} must be a function or None, but it is {value!r:.60}.")

@@ -1,0 +1,80 @@
+"""The figures that `fit` reports after each epoch."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, backend
+from ebmppl.density.target import Batch
+from ebmppl.objectives.monitor import pseudo_log_likelihood
+from ebmppl.partition import exact
+from ebmppl.ppl.data import Dataset
+from ebmppl.ppl.host import Params
+
+_PSEUDO_BUDGET = 2**22
+"""Unit evaluations for the pseudo-likelihood of each block of rows."""
+_EXACT_BUDGET = 2**23
+"""The exact likelihood is reported too if it costs no more unit evaluations than this."""
+
+
+class History:
+    """Scores the same rows, at the same units, after every epoch, so that the curves are smooth.
+
+    Args:
+        read: gives the `Batch` for some parameters and rows.
+        datasets: preprocessed rows, by the prefix of their figures' names.
+    """
+
+    def __init__(
+        self,
+        key: Key,
+        read: Callable[[Params, Any], Batch],
+        datasets: dict[str, Dataset],
+        example: Batch,
+    ) -> None:
+        self.figures: dict[str, list[float]] = {}
+        self._ops, self._read, self._datasets = backend(key), read, datasets
+        self._seed = int(self._ops.numpy_generator(key).integers(2**30))
+        self._is_exact = (
+            math.prod(example.model.batch_shape) * exact.cost(example.model) <= _EXACT_BUDGET
+        )
+        self._score_block = self._ops.jit(self._sums)
+        self._started = time.perf_counter()
+
+    @property
+    def headline(self) -> str:
+        """The name of the most telling figure on the training rows."""
+        return "log_likelihood" if self._is_exact else "pseudo_log_likelihood"
+
+    def score(self, params: Params) -> dict[str, float]:
+        """Mean nats per row."""
+        scores: dict[str, float] = {}
+        for prefix, dataset in self._datasets.items():
+            for first_row, block in dataset.blocks():
+                sums = self._score_block(params, block, self._ops.key(self._seed + first_row))
+                for name, value in sums.items():
+                    scores[prefix + name] = scores.get(prefix + name, 0) + float(value) / len(
+                        dataset
+                    )
+        return scores
+
+    def add(self, scores: dict[str, float]) -> None:
+        for name, value in {**scores, "seconds": time.perf_counter() - self._started}.items():
+            self.figures.setdefault(name, []).append(value)
+
+    def as_arrays(self) -> dict[str, np.ndarray]:
+        return {name: np.array(values) for name, values in self.figures.items()}
+
+    def _sums(self, params: Params, rows: Any, key: Key) -> dict[str, Array]:
+        batch = self._read(params, rows)
+        sums = {"pseudo_log_likelihood": pseudo_log_likelihood(key, batch, _PSEUDO_BUDGET).sum()}
+        if self._is_exact:
+            sums["log_likelihood"] = (
+                exact.log_mass(batch.posterior) - exact.log_mass(batch.model)
+            ).sum()
+        return sums

@@ -1,0 +1,183 @@
+"""What shared code needs from Pyro or NumPyro."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from ebmppl.arrays import Array, Backend, Key, Shape
+from ebmppl.density.families import Family
+from ebmppl.errors import check_count
+
+Model: TypeAlias = Callable[..., Any]
+Params: TypeAlias = dict[str, Any]
+Preprocess: TypeAlias = Callable[[Key, Any], Any]
+Message: TypeAlias = Any
+"""An effect message. Both hosts use a dict with "type", "name", "value" and "infer"."""
+Hook: TypeAlias = Callable[[Message], None]
+
+UNTRACEABLE = (
+    "The model hands the value of a site or of an argument to Python or NumPy (in an `if`, say), "
+    "so what depends on it can't be traced. Write that step with {} alone."
+)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Declared(NamedTuple):
+    """A distribution of a known family, unwrapped. Axes that a plate added are left out."""
+
+    family: Family
+    bias: Array
+    scale: Array | None = None
+
+
+@dataclass(frozen=True)
+class Description:
+    """A sample statement's distribution, in terms that suit both hosts."""
+
+    label: str
+    declared: Declared | None
+    batch_shape: Shape
+    event_shape: Shape
+    strength: Array | None
+    """The product of the `scale` and `mask` handlers, or None for 1."""
+    row_weight: float
+    """How many rows each one stands for, under a subsampled plate."""
+    is_factor: bool
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.batch_shape, *self.event_shape)
+
+
+class Optimizer(Protocol):
+    """A host's optimizer, over parameters in their constrained form."""
+
+    def init(self, params: Params, constraints: Mapping[str, Any]) -> Any: ...
+
+    def params(self, state: Any) -> Params:
+        """The current values, safe from later steps."""
+
+    def step(self, state: Any, loss: Callable[[Params], tuple[Array, R]]) -> tuple[Any, Array, R]:
+        """Descend once on `loss`. Returns the new state, and both of the loss's results."""
+
+    def end_epoch(self, loss: float) -> None:
+        """Tell a scheduler, if this is one, that an epoch has passed."""
+
+
+class Host(Protocol):
+    """One probabilistic programming language. Instances are stateless, and pickle."""
+
+    name: str
+    """The name of its package: "pyro" or "numpyro"."""
+
+    @property
+    def ops(self) -> Backend: ...
+
+    # The primitives of a model.
+
+    def param(self, name: str, init: Array | Callable[[Key], Array]) -> Array: ...
+
+    def bernoulli_layer(self, name: str, logits: Array, obs: Array | None = None) -> Array: ...
+
+    def plate(self, name: str, size: int) -> AbstractContextManager[Any]: ...
+
+    def factor(self, name: str, log_factor: Array) -> None: ...
+
+    def deferred_factor(
+        self, name: str, shape: Shape, compute: Callable[[], Array], infer: dict[str, Any]
+    ) -> None:
+        """A factor that is computed only if its log-probability is asked for."""
+
+    def factors_are_ignored(self) -> bool:
+        """Whether the whole model is masked out, as under `Predictive`."""
+
+    def on_gradient(self, x: Array, action: Callable[[], None]) -> Array:
+        """`x`, rigged to call `action` if a gradient is taken through it."""
+
+    # Effect handlers.
+
+    def intercept(self, before: Hook, after: Hook) -> AbstractContextManager[Any]: ...
+
+    def hidden(self) -> AbstractContextManager[Any]:
+        """Keep every statement from the handlers further out."""
+
+    def isolated(self, seed: int | Key) -> AbstractContextManager[Any]:
+        """Draw from `seed`, and leave the host's global state as it was."""
+
+    # Reading messages.
+
+    def is_site(self, message: Message) -> bool:
+        """Whether this is a term of the density, and not a plate's or a handler's bookkeeping."""
+
+    def describe(self, message: Message, earlier: Mapping[str, Message]) -> Description: ...
+
+    def stand_in(self, description: Description) -> Array:
+        """A value for a free layer that costs nothing to make."""
+
+    def site_value(self, value: Any, description: Description) -> Array:
+        """`value` as a new array object, in the dtype that the site's distribution takes."""
+
+    def initial_value(self, message: Message, use_store: bool) -> tuple[Any, bool]:
+        """The value of a param that no handler bound, and whether it may have been trained."""
+
+    def declared_shape(self, message: Message) -> Shape | None:
+        """The shape of a param's initial value, if that is known without computing it."""
+
+    def constraint(self, message: Message) -> Any | None:
+        """A param's constraint, or None if it has none."""
+
+    def same_array(self, a: Any, b: Any) -> bool: ...
+
+    def dependencies(
+        self, fn: Callable[[dict[str, Array]], dict[str, list[Array]]], inputs: dict[str, Array]
+    ) -> dict[str, set[str]]:
+        """For each output of `fn`, the names of the inputs that flow into it."""
+
+    # Training.
+
+    def optimizer(self, optimizer: Any) -> Optimizer:
+        """Adapt anything that the host's `SVI` takes."""
+
+    def adam(self, step_sizes: np.ndarray) -> Optimizer:
+        """Adam, with the size of each step."""
+
+    def unvalidated(self) -> AbstractContextManager[Any]:
+        """Skip the distributions' own argument checks."""
+
+
+def bind(host: Host, fn: Callable[Concatenate[Host, P], R]) -> Callable[P, R]:
+    """The public form of a shared function: the same docs, without the `host` argument."""
+
+    @functools.wraps(fn)
+    def bound(*args: P.args, **kwargs: P.kwargs) -> R:
+        return fn(host, *args, **kwargs)
+
+    signature = inspect.signature(fn)
+    public = signature.replace(parameters=list(signature.parameters.values())[1:])
+    vars(bound)["__signature__"] = public
+    bound.__module__ = f"ebmppl.{host.name}"  # where pickle looks for it
+    return bound
+
+
+def make_key(host: Host, seed: Any) -> Key:
+    """A key from a caller's `seed`."""
+    if isinstance(seed, numbers.Number):
+        seed = check_count("seed", seed, minimum=0)
+        if seed >= 2**32:  # both hosts would drop the high bits
+            raise ValueError(f"seed must be below 2**32, but it is {seed}.")
+    return host.ops.key(seed)
+
+
+def default_float(host: Host) -> Array:
+    """A zero with the host's default floating dtype and device."""
+    return host.ops.xp.zeros(())

@@ -1,0 +1,94 @@
+"""Which axes of a model's sites count rows, and which count units."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ebmppl.arrays import Shape
+from ebmppl.ppl.recording import Recording, Site
+from ebmppl.ppl.roles import Roles
+
+
+class Layout(NamedTuple):
+    rows: Shape
+    """The shape of the plates that all layers share."""
+    row_weight: float
+    """How many rows each one stands for, under a subsampled plate."""
+
+
+def find_layout(recording: Recording, roles: Roles) -> Layout:
+    """Check that the model is a batch of independent rows, as every algorithm here assumes."""
+    layers = [recording.sites[name] for name in roles.layers]
+    if not layers:
+        raise ValueError("Every site of the model is clamped, so there is nothing to sum or draw.")
+    operand_rows: dict[str, Shape] = {}
+    factors = []
+    for name, pairing in recording.pairings.items():
+        for value, source in pairing.operands:
+            if source is not None:
+                _check_values_fit(recording.sites[source], exactly=source in roles.visible)
+            if source in roles.layers:
+                _check_operand(name, recording.sites[source], tuple(value.shape))
+                operand_rows[source] = tuple(value.shape[:-1])
+                factors.append(recording.sites[name])
+    shortest = min((site.about.batch_shape for site in layers), key=len)
+    rows = max(operand_rows.values(), key=len, default=shortest)
+    for site in layers:
+        _check_values_fit(site, exactly=site.name in roles.visible)
+        if operand_rows.get(site.name, site.about.batch_shape[: len(rows)]) != rows:
+            raise ValueError(
+                f"Site {site.name!r} has the batch shape {site.about.batch_shape}, but other "
+                f"layers have rows of shape {rows}. Put every layer inside the same plate."
+            )
+    for site in factors:
+        if site.about.batch_shape != rows:
+            raise ValueError(
+                f"The coupling {site.name!r} has the batch shape {site.about.batch_shape}, but its "
+                f"layers have rows of shape {rows}, so the host would count it more than once for "
+                "a row. Put it in the same plate as its layers, and give them .to_event(1)."
+            )
+    for site in (*layers, *factors):
+        _check_scaling(site, layers[0], rows)
+    return Layout(rows, layers[0].about.row_weight)
+
+
+def _check_values_fit(site: Site, exactly: bool) -> None:
+    """Refuse values that the host would broadcast against the site."""
+    values = site.value if site.partial is None else site.partial
+    shape = tuple(values.shape)
+    fits = len(shape) <= len(site.shape) and all(
+        have in (1, need) for have, need in zip(shape[::-1], site.shape[::-1], strict=False)
+    )
+    if not fits or (exactly and shape != site.shape):
+        raise ValueError(
+            f"Site {site.name!r} has the shape {site.shape}, but its values have the shape {shape}. "
+            "For several rows, declare the layers inside `with ebm.data_plate(...)` and pass the "
+            "values as an argument, or use ebm.clamp."
+        )
+
+
+def _check_operand(coupling: str, site: Site, shape: Shape) -> None:
+    rows = shape[:-1]
+    if site.about.batch_shape[: len(rows)] != rows or math.prod(shape) != math.prod(site.shape):
+        raise ValueError(
+            f"The coupling {coupling!r} takes site {site.name!r} with the shape {shape}, but the "
+            f"site has the batch shape {site.about.batch_shape} and the event shape "
+            f"{site.about.event_shape}. Flatten its units, and only those, with ebm.reshape."
+        )
+
+
+def _check_scaling(site: Site, first: Site, rows: Shape) -> None:
+    if site.about.row_weight != first.about.row_weight:
+        raise ValueError(
+            f"Only one of {site.name!r} and {first.name!r} is inside a subsampled plate, so they "
+            "would be scaled differently. Put both inside it."
+        )
+    shape = () if site.about.strength is None else tuple(site.about.strength.shape)
+    if shape and (site.about.batch_shape != rows or np.broadcast_shapes(shape, rows) != rows):
+        raise ValueError(
+            f"Site {site.name!r} is under a scale or mask of shape {shape}, which must be one "
+            f"number, or one for each row: {rows}. To leave units unobserved, use ebm.clamp."
+        )

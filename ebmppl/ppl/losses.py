@@ -1,0 +1,149 @@
+"""Objectives as a caller meets them. Each host adds the interface of its `SVI`'s loss."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from ebmppl.arrays import Array, Key, detached
+from ebmppl.errors import check_count, quoted
+from ebmppl.objectives import contrastive_divergence, exact_likelihood, persistent_cd
+from ebmppl.objectives.base import Objective
+from ebmppl.objectives.monitor import pseudo_log_likelihood
+from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.checks import check_data, check_target
+from ebmppl.ppl.evidence import check_has_visible
+from ebmppl.ppl.host import Host, Message, Model
+from ebmppl.ppl.reader import Call
+from ebmppl.ppl.samplers import Sampler, check_sampler
+
+_USAGE = "Write SVI(model, objective.guide(), optimizer, objective)."
+_MONITOR_BUDGET = 2**16
+"""Unit evaluations spent on the figure that each step of the stock `SVI` reports."""
+
+
+class Loss:
+    """A learning rule for `fit` and for the host's `SVI`."""
+
+    host: ClassVar[Host]
+    is_persistent: ClassVar[bool] = False
+    is_exact: ClassVar[bool] = False
+
+    def __init__(self, objective: Objective, sampler: Sampler | None = None) -> None:
+        self._objective, self._sampler = objective, sampler
+
+    def _check(self, declaration: Declaration) -> None:
+        check_data(declaration.recording)
+        check_has_visible(declaration)
+        self._objective.check(declaration.batch)
+        check_target(declaration.target)
+
+    def _svi_loss(self, key: Key, declaration: Declaration, state: Any) -> tuple[Array, Any]:
+        """A loss summed over rows as an ELBO is, with the value of `_svi_figure`; the new state."""
+        key, figure_key = self.host.ops.split(key)
+        per_row, state = self._objective.loss(key, declaration.batch, state)
+        loss = declaration.row_weight * per_row.sum() - declaration.prior
+        if self.is_exact:
+            return loss, state
+        return loss - detached(loss) + self._svi_figure(figure_key, declaration), state
+
+    def _svi_figure(self, key: Key, declaration: Declaration) -> Array:
+        """What `SVI` reports. It needs no chains, and moves none."""
+        batch = detached(declaration.batch)
+        if self.is_exact:
+            per_row = self._objective.loss(key, batch, None)[0]
+        else:
+            per_row = -pseudo_log_likelihood(key, batch, _MONITOR_BUDGET)
+        return declaration.row_weight * per_row.sum() - detached(declaration.prior)
+
+    def _check_foreign_guide(self, guide: Model, call: Call) -> None:
+        """Refuse a guide that didn't come from `self.guide()`, unless that makes no difference."""
+        if self.is_persistent:
+            self._refuse_lost_chains()
+        drawn = []
+
+        def note(message: Message) -> None:
+            if message["type"] == "sample" and self.host.is_site(message):
+                drawn.append(message["name"])
+
+        with (
+            self.host.hidden(),
+            self.host.isolated(0),
+            self.host.intercept(note, lambda message: None),
+        ):
+            guide(*call[0], **call[1])
+        if drawn:
+            raise ValueError(
+                f"{type(self).__name__} sums the hidden layers out, so it would ignore this "
+                f"guide's draws of {quoted(drawn)}. {_USAGE}"
+            )
+
+    def _refuse_lost_chains(self) -> None:
+        raise ValueError(
+            f"{type(self).__name__} found no state for its chains, which live in its guide. {_USAGE}"
+        )
+
+    def __repr__(self) -> str:
+        options = [f"{k}={v}" for k, v in vars(self._objective).items() if k != "kernel"]
+        parts = options if self._sampler is None else [repr(self._sampler), *options]
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+
+class ContrastiveDivergence(Loss):
+    """CD-k (Hinton 2002): the gradient of F(v) − F(vₖ), where vₖ is k steps from the row v.
+
+    It is biased for a small k, and it is the rule that suits covariates. Under `SVI`, the loss
+    reports the negative pseudo-log-likelihood of the batch.
+
+    Args:
+        kernel: a kernel such as `BlockGibbs(model)`. It runs on the model being trained.
+        num_steps: k.
+    """
+
+    def __init__(self, kernel: Sampler, num_steps: int = 1) -> None:
+        check_sampler(self.host, kernel)
+        steps = check_count("num_steps", num_steps)
+        super().__init__(
+            contrastive_divergence.ContrastiveDivergence(kernel._kernel, steps), kernel
+        )
+
+
+class PersistentCD(Loss):
+    """PCD (Tieleman 2008): the gradient of F(v) − mean F(ṽ), over chains ṽ that are never reset.
+
+    The chains start from rows of the data. Under `SVI`, they live in `objective.guide()`, and the
+    loss reports the negative pseudo-log-likelihood of the batch.
+
+    Args:
+        kernel: a kernel such as `BlockGibbs(model)`. It runs on the model being trained.
+        num_chains: the number of persistent chains.
+        num_steps: the steps that they take between updates.
+    """
+
+    is_persistent = True
+
+    def __init__(self, kernel: Sampler, num_chains: int = 100, num_steps: int = 1) -> None:
+        check_sampler(self.host, kernel)
+        chains, steps = check_count("num_chains", num_chains), check_count("num_steps", num_steps)
+        super().__init__(persistent_cd.PersistentCD(kernel._kernel, chains, steps), kernel)
+
+
+class ExactLikelihood(Loss):
+    """The negative log-likelihood F(v) + log Z, with log Z summed exactly at every step.
+
+    It applies where one side of the model has up to 25 binary units; each further unit doubles
+    the cost.
+    """
+
+    is_exact = True
+
+    def __init__(self) -> None:
+        super().__init__(exact_likelihood.ExactLikelihood())
+
+
+def check_loss(host: Host, objective: Any) -> None:
+    if not isinstance(objective, Loss) or objective.host.name != host.name:
+        raise TypeError(
+            f"objective must be one of ebmppl.{host.name}'s, such as ebm.PersistentCD(kernel), but "
+            f"it is {objective!r:.80} from {type(objective).__module__}. The host's own ELBOs leave "
+            "out log Z."
+        )

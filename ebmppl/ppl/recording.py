@@ -1,0 +1,231 @@
+"""One run of a model function, with every statement in it written down."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ebmppl.arrays import Array, Shape, tree_leaves
+from ebmppl.errors import quoted
+from ebmppl.ppl.host import Description, Host, Message, Model, Params
+
+PAIRING = "ebmppl_pairing"
+"""The `infer` key under which `couple` passes its structure."""
+PARTIAL = "ebmppl_partial"
+"""The `infer` key under which `clamp` passes values that have gaps."""
+
+_HOSTS = {"pyro": "Pyro", "numpyro": "NumPyro"}
+_ACTIVE: ContextVar[Recording | None] = ContextVar("ebmppl_recording", default=None)
+
+
+class Operand(NamedTuple):
+    value: Array
+    source: str | None
+    """The site whose value this is, or None if it was computed or came from elsewhere."""
+
+
+class Pairing(NamedTuple):
+    """The arguments of a `couple` call."""
+
+    left: Operand
+    weight: Array
+    right: Operand
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.left, self.right
+
+
+class Param(NamedTuple):
+    value: Any
+    constraint: Any | None
+    is_bound: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A sample statement or a factor."""
+
+    name: str
+    about: Description
+    distribution: Any
+    value: Array
+    given: Any | None
+    """What `obs=`, `condition` or `substitute` supplied, untouched; None for a free site."""
+    partial: Array | None
+    pairing: Pairing | None
+
+    @property
+    def shape(self) -> Shape:
+        return self.about.shape
+
+    @property
+    def is_free(self) -> bool:
+        return self.given is None
+
+
+@dataclass(eq=False)
+class Recording:
+    """A call of a model, and what it declared. `run` fills it in.
+
+    `param_values` and `site_values` overrule whatever else would set those params and sites.
+    """
+
+    host: Host
+    model: Model
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    param_values: Mapping[str, Any] = field(default_factory=dict)
+    site_values: Mapping[str, Array] = field(default_factory=dict)
+    use_store: bool = True
+
+    sites: dict[str, Site] = field(default_factory=dict, init=False)
+    params: dict[str, Param] = field(default_factory=dict, init=False)
+    messages: dict[str, Message] = field(default_factory=dict, init=False)
+    _aliases: list[tuple[Any, str]] = field(default_factory=list, init=False)
+    _defaults: dict[str, tuple[Any, bool]] = field(default_factory=dict, init=False)
+
+    def run(self) -> Recording:
+        token = _ACTIVE.set(self)
+        try:
+            with self.host.intercept(self._before, self._after):
+                self.model(*self.args, **self.kwargs)
+        except Exception as error:
+            modules = {
+                f.f_globals.get("__name__") for f, _ in traceback.walk_tb(error.__traceback__)
+            }
+            for other in _HOSTS.keys() - {self.host.name}:
+                if not self.sites and modules & {f"{other}.primitives"}:
+                    raise _wrong_host(self.host.name, other) from error
+            raise
+        finally:
+            _ACTIVE.reset(token)
+        if not self.sites:
+            raise TypeError(
+                f"The model made no {self.host.name}.sample statement. If it is written with the "
+                "other host's primitives, use the other of ebmppl.pyro and ebmppl.numpyro."
+            )
+        return self
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The arrays among the model's arguments."""
+        leaves = tree_leaves((self.args, self.kwargs))
+        return [x for x in leaves if getattr(x, "ndim", 0) > 0]
+
+    @property
+    def values_of_params(self) -> Params:
+        return {name: param.value for name, param in self.params.items()}
+
+    @property
+    def pairings(self) -> dict[str, Pairing]:
+        return {name: site.pairing for name, site in self.sites.items() if site.pairing}
+
+    def add_alias(self, value: Any, name: str) -> None:
+        """Note that the array `value` stands for the site `name`."""
+        self._aliases.append((value, name))
+
+    def source(self, value: Any) -> str | None:
+        """The site that `value` stands for. An array keeps its identity, so none is guessed."""
+        names = sorted({name for alias, name in self._aliases if alias is value})
+        if len(names) > 1:
+            raise ValueError(
+                f"One array is observed at the sites {quoted(names)}, so it is unclear which of "
+                "them is coupled. Couple the value that `sample` returns."
+            )
+        return names[0] if names else None
+
+    def _before(self, message: Message) -> None:
+        name = message.get("name")
+        if message["type"] in ("param", "mutable") and name in self.param_values:
+            message["value"] = self.param_values[name]
+        elif message["value"] is not None:
+            return
+        elif message["type"] == "param":
+            if self._defaults.get(name, (None,))[0] is None:
+                self._defaults[name] = self.host.initial_value(message, self.use_store)
+            message["value"] = self._defaults[name][0]
+        elif message["type"] == "sample" and self.host.is_site(message):
+            about = self.host.describe(message, self.messages)
+            message["value"] = self.host.stand_in(about) if about.declared else None
+            self._defaults[name] = (message["value"], False)
+
+    def _after(self, message: Message) -> None:
+        name = message.get("name")
+        if message["type"] == "param":
+            self._add_param(name, message)
+        elif message["type"] == "sample" and self.host.is_site(message):
+            self._add_site(name, message)
+        if name is not None:
+            self.messages[name] = message
+
+    def _add_param(self, name: str, message: Message) -> None:
+        message["value"] = self.param_values.get(name, message["value"])
+        default, is_trained = self._defaults.get(name, (None, False))
+        if message["value"] is not None and name not in self.params:
+            is_bound = is_trained or message["value"] is not default
+            self.params[name] = Param(message["value"], self.host.constraint(message), is_bound)
+
+    def _add_site(self, name: str, message: Message) -> None:
+        if name in self.sites:
+            raise ValueError(f"The model uses the site name {name!r} twice. Rename one.")
+        about, given = self.host.describe(message, self.messages), message["value"]
+        if name in self._defaults and not message["is_observed"]:
+            stand_in = self._defaults[name][0]
+            given = None if stand_in is None or stand_in is given else given
+        if not about.is_factor:
+            message["value"] = self.host.site_value(
+                self.site_values.get(name, message["value"]), about
+            )
+            self.add_alias(message["value"], name)
+        infer = message["infer"]
+        site = Site(
+            name,
+            about,
+            message["fn"],
+            message["value"],
+            given,
+            infer.get(PARTIAL),
+            infer.get(PAIRING),
+        )
+        self.sites[name] = site
+        if given is not None and not about.is_factor:
+            self.add_alias(given, name)
+            self._check_width(site, tuple(site.value.shape))
+        if site.partial is not None:
+            self._check_width(site, tuple(site.partial.shape))
+
+    def _check_width(self, site: Site, shape: Shape) -> None:
+        """Refuse misshapen values here, before the host broadcasts them or the model trips."""
+        event = site.about.event_shape
+        if event and shape[-len(event) :] != event:
+            raise ValueError(
+                f"Site {site.name!r} needs rows of shape {event}, but its values have shape "
+                f"{shape}. Reshape them to (rows, {', '.join(map(str, event))}), or change the "
+                "size of the layer."
+            )
+        if event and shape == event and site.about.batch_shape == shape[:1]:
+            alike = [x for x in self.arrays if len(x) == shape[0]]
+            if len(alike) == 1 and alike[0] is site.given:
+                raise ValueError(
+                    f"Site {site.name!r} got values of shape {shape}, with no row axis, so the "
+                    f"plate took its {shape[0]} units for rows. For one row, pass values[None]."
+                )
+
+
+def active_recording(host: Host) -> Recording | None:
+    """The recording that is running the calling model, if there is one."""
+    recording = _ACTIVE.get()
+    if recording is not None and recording.host.name != host.name:
+        raise _wrong_host(recording.host.name, host.name)
+    return recording
+
+
+def _wrong_host(reader: str, writer: str) -> TypeError:
+    return TypeError(
+        f"This model is written with {_HOSTS[writer]}'s primitives, but it was given to "
+        f"ebmppl.{reader}. Use ebmppl.{writer} throughout."
+    )

@@ -1,0 +1,55 @@
+"""Energy-based models on Pyro. `ebmppl.numpyro` has the same names and signatures."""
+
+from ebmppl.ppl import binarize as _binarize
+from ebmppl.ppl import binding as _binding
+from ebmppl.ppl import codes as _codes
+from ebmppl.ppl import explain as _explain
+from ebmppl.ppl import fit as _fit
+from ebmppl.ppl import primitives as _primitives
+from ebmppl.ppl import run_chains as _run_chains
+from ebmppl.ppl import scoring as _scoring
+from ebmppl.ppl.host import bind as _bind
+from ebmppl.pyro import models
+from ebmppl.pyro.distributions import OneHot, Spin
+from ebmppl.pyro.host import HOST as _HOST
+from ebmppl.pyro.kernels import BlockGibbs
+from ebmppl.pyro.objectives import ContrastiveDivergence, ExactLikelihood, PersistentCD
+
+couple = _bind(_HOST, _primitives.couple)
+data_plate = _bind(_HOST, _primitives.data_plate)
+reshape = _bind(_HOST, _primitives.reshape)
+clamp = _bind(_HOST, _binding.clamp)
+with_params = _bind(_HOST, _binding.with_params)
+explain = _bind(_HOST, _explain.explain)
+run_chains = _bind(_HOST, _run_chains.run_chains)
+binarize = _bind(_HOST, _binarize.binarize)
+fit = _bind(_HOST, _fit.fit)
+encode = _bind(_HOST, _codes.encode)
+decode = _bind(_HOST, _codes.decode)
+free_energy = _bind(_HOST, _scoring.free_energy)
+log_partition = _bind(_HOST, _scoring.log_partition)
+log_likelihood = _bind(_HOST, _scoring.log_likelihood)
+
+__all__ = [
+    "BlockGibbs",
+    "ContrastiveDivergence",
+    "ExactLikelihood",
+    "OneHot",
+    "PersistentCD",
+    "Spin",
+    "binarize",
+    "clamp",
+    "couple",
+    "data_plate",
+    "decode",
+    "encode",
+    "explain",
+    "fit",
+    "free_energy",
+    "log_likelihood",
+    "log_partition",
+    "models",
+    "reshape",
+    "run_chains",
+    "with_params",
+]

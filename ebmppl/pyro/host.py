@@ -1,0 +1,136 @@
+"""The `Host` protocol on Pyro."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.util import site_is_subsample
+
+from ebmppl.arrays import Array, Backend, Key, Shape, torch_backend
+from ebmppl.ppl.data import as_numpy
+from ebmppl.ppl.host import Description, Hook, Host, Message, Optimizer
+from ebmppl.pyro import messages, provenance
+from ebmppl.pyro.handlers import Intercept, declared_value
+from ebmppl.pyro.optimizers import PyroOptimizer, ScheduledAdam
+
+
+class PyroHost:
+    name = "pyro"
+
+    @property
+    def ops(self) -> Backend:
+        return torch_backend
+
+    def param(self, name: str, init: Array | Callable[[Key], Array]) -> Array:
+        return pyro.param(name, (lambda: init(torch_backend.key(None))) if callable(init) else init)
+
+    def bernoulli_layer(self, name: str, logits: Array, obs: Array | None = None) -> Array:
+        return pyro.sample(name, dist.Bernoulli(logits=logits).to_event(1), obs=obs)
+
+    def plate(self, name: str, size: int) -> AbstractContextManager[Any]:
+        return pyro.plate(name, size)
+
+    def factor(self, name: str, log_factor: Array) -> None:
+        if pyro.poutine.runtime.am_i_wrapped():  # or else Pyro warns of a stray observation
+            pyro.factor(name, log_factor)
+
+    def deferred_factor(
+        self, name: str, shape: Shape, compute: Callable[[], Array], infer: dict[str, Any]
+    ) -> None:
+        unit, infer = messages.DeferredUnit(shape, compute), {**infer, "is_auxiliary": True}
+        pyro.sample(name, unit, obs=torch.empty((*shape, 0)), infer=infer)
+
+    def factors_are_ignored(self) -> bool:
+        return pyro.poutine.get_mask() is False
+
+    def on_gradient(self, x: Array, action: Callable[[], None]) -> Array:
+        x = x[...]
+        if x.requires_grad:
+            x.register_hook(lambda gradient: action())
+        return x
+
+    def intercept(self, before: Hook, after: Hook) -> AbstractContextManager[Any]:
+        return Intercept(before, after)
+
+    def hidden(self) -> AbstractContextManager[Any]:
+        return pyro.poutine.block()
+
+    @contextmanager
+    def isolated(self, seed: int | Key) -> Iterator[None]:
+        if not isinstance(seed, int):
+            seed = int(torch.randint(2**62, (), generator=seed, device=seed.device))
+        store = pyro.get_param_store()  # a PyroModule writes to it behind every handler's back
+        with store.scope(store.get_state()), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+
+    def is_site(self, message: Message) -> bool:
+        is_leftover = "_intervener_id" in message  # `do` leaves behind a copy that nothing uses
+        return not (
+            is_leftover or site_is_subsample(message) or "_deterministic" in message["infer"]
+        )
+
+    def describe(self, message: Message, earlier: Mapping[str, Message]) -> Description:
+        return messages.describe(message)
+
+    def stand_in(self, description: Description) -> Array:
+        assert description.declared is not None
+        return description.declared.bias.new_ones(()).expand(description.shape)
+
+    def site_value(self, value: Any, description: Description) -> Array:
+        if not torch.is_tensor(value):
+            value = torch_backend.asarray(as_numpy(value, "An observed value"))
+        if description.declared is not None:
+            value = value.to(
+                description.declared.bias.dtype
+                if description.declared.bias.is_floating_point()
+                else torch.get_default_dtype()
+            )
+        return value[...]
+
+    def initial_value(self, message: Message, use_store: bool) -> tuple[Any, bool]:
+        name, declared, store = message["name"], declared_value(message), pyro.get_param_store()
+        if declared is None or (use_store and name in store):
+            return store[name], True
+        value = declared() if callable(declared) else declared
+        return value, isinstance(value, torch.nn.Parameter)  # a network is trained in place
+
+    def declared_shape(self, message: Message) -> Shape | None:
+        declared = declared_value(message)
+        return tuple(declared.shape) if torch.is_tensor(declared) else None
+
+    def constraint(self, message: Message) -> Any | None:
+        constraint = message["kwargs"].get("constraint")
+        if declared_value(message) is None:
+            constraint = pyro.get_param_store().get_state()["constraints"].get(message["name"])
+        return (
+            None
+            if constraint in (dist.constraints.real, dist.constraints.real_vector)
+            else constraint
+        )
+
+    def same_array(self, a: Any, b: Any) -> bool:
+        return (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
+
+    def dependencies(
+        self, fn: Callable[[dict[str, Array]], dict[str, list[Array]]], inputs: dict[str, Array]
+    ) -> dict[str, set[str]]:
+        return provenance.dependencies(fn, inputs)
+
+    def optimizer(self, optimizer: Any) -> Optimizer:
+        return PyroOptimizer(optimizer)
+
+    def adam(self, step_sizes: np.ndarray) -> Optimizer:
+        return ScheduledAdam(step_sizes)
+
+    def unvalidated(self) -> AbstractContextManager[Any]:
+        return pyro.validation_enabled(False)
+
+
+HOST: Host = PyroHost()

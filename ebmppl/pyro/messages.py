@@ -1,0 +1,98 @@
+"""Read Pyro's distributions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch.distributions.utils import probs_to_logits
+
+from ebmppl.arrays import Array, Shape
+from ebmppl.density import families
+from ebmppl.ppl.host import Declared, Description, Message
+from ebmppl.pyro.distributions import OneHot, Spin
+
+
+class DeferredUnit(dist.Unit):
+    """A factor that is computed only if its log-probability is asked for."""
+
+    def __init__(self, shape: Shape, compute: Callable[[], Array]) -> None:
+        self._compute = compute
+        dist.TorchDistribution.__init__(
+            self, torch.Size(shape), torch.Size([0]), validate_args=False
+        )
+
+    @property
+    def log_factor(self) -> Array:
+        return self._compute().expand(self.batch_shape)
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> DeferredUnit:
+        return DeferredUnit(batch_shape, self._compute)
+
+
+def describe(message: Message) -> Description:
+    outer = message["fn"]
+    base, masks, masks_units = _unwrapped(outer)
+    frames = [frame for frame in message["cond_indep_stack"] if frame.full_size is not None]
+    row_weight = math.prod(frame.full_size / frame.size for frame in frames)
+    factors = [message["scale"] / row_weight, message["mask"], *masks]
+    label = type(base).__name__
+    return Description(
+        label=f"{label} with a mask on its units" if masks_units else label,
+        declared=None if masks_units else _declared(base, len(outer.batch_shape)),
+        batch_shape=tuple(outer.batch_shape),
+        event_shape=tuple(outer.event_shape),
+        strength=_product([x for x in factors if x is not None]),
+        row_weight=row_weight,
+        is_factor=isinstance(base, dist.Unit),
+    )
+
+
+def _unwrapped(fn: Any) -> tuple[Any, list[Any], bool]:
+    """The distribution inside the wrappers, their masks, and whether one is within an event."""
+    masks, masks_units, event_dim = [], False, len(fn.event_shape)
+    while type(fn) in (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution):
+        if isinstance(fn, dist.MaskedDistribution):
+            masks.append(fn._mask)
+            masks_units |= fn.event_dim < event_dim and not isinstance(fn._mask, bool)
+        fn = fn.base_dist
+    return fn, [] if masks_units else masks, masks_units
+
+
+def _declared(fn: Any, num_batch_axes: int) -> Declared | None:
+    """Types must match exactly: a subclass may have another density."""
+
+    def own(x: Array) -> Array:
+        """Drop the leading batch axes along which `expand` only repeated the parameter."""
+        for _ in range(num_batch_axes):
+            if x.ndim and (x.stride(0) == 0 or len(x) == 1):
+                x = x[0]
+        return x
+
+    if type(fn) is dist.Bernoulli:
+        logits = (
+            own(fn.logits)
+            if "logits" in vars(fn)
+            else probs_to_logits(own(fn.probs), is_binary=True)
+        )
+        return Declared(families.Bernoulli(), logits)
+    if type(fn) is dist.Normal:
+        return Declared(families.Normal(), own(fn.loc), own(fn.scale))
+    if type(fn) is Spin:
+        return Declared(families.Spin(), own(fn.logits))
+    if type(fn) is OneHot:
+        return Declared(fn.family, own(fn.logits))
+    if type(fn) is dist.OneHotCategorical:
+        logits = (
+            own(fn.logits) if "logits" in vars(fn._categorical) else probs_to_logits(own(fn.probs))
+        )
+        return Declared(families.OneHot(fn.event_shape[0]), logits)
+    return None
+
+
+def _product(factors: list[Any]) -> Array | None:
+    factors = [x for x in factors if torch.is_tensor(x) or not math.isclose(x, 1)]
+    return torch.as_tensor(math.prod(factors, start=1.0)) if factors else None

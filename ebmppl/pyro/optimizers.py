@@ -1,0 +1,87 @@
+"""Pyro's and torch's optimizers, for `fit`. They update their own tensors in place."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro.optim import PyroOptim
+from pyro.optim.lr_scheduler import PyroLRScheduler
+from torch.distributions import constraints as torch_constraints
+from torch.distributions import transform_to
+
+from ebmppl.arrays import Array
+from ebmppl.ppl.host import Params, R
+
+
+class _InPlace(ABC):
+    """`host.Optimizer`, whose state is the number of steps taken."""
+
+    def init(self, params: Params, constraints: Mapping[str, Any]) -> int:
+        self._constraints = {n: c or torch_constraints.real for n, c in constraints.items()}
+        self._transforms = {n: transform_to(c) for n, c in self._constraints.items()}
+        self._leaves = {
+            name: t.inv(params[name]).clone(memory_format=torch.contiguous_format).requires_grad_()
+            for name, t in self._transforms.items()
+        }
+        return 0
+
+    def params(self, state: int) -> Params:
+        return {name: x.detach().clone() for name, x in self._constrained().items()}
+
+    def step(self, state: int, loss: Callable[[Params], tuple[Array, R]]) -> tuple[int, Array, R]:
+        with torch.enable_grad():
+            value, extra = loss(self._constrained())
+            value.backward(inputs=list(self._leaves.values()))
+        self._descend(state)
+        for leaf in self._leaves.values():
+            leaf.grad = None
+        return state + 1, value.detach(), extra
+
+    def _constrained(self) -> Params:
+        return {name: t(self._leaves[name]) for name, t in self._transforms.items()}
+
+    @abstractmethod
+    def _descend(self, step: int) -> None: ...
+
+
+class ScheduledAdam(_InPlace):
+    def __init__(self, step_sizes: np.ndarray) -> None:
+        self._step_sizes = step_sizes
+
+    def _descend(self, step: int) -> None:
+        if step == 0:
+            self._adam = torch.optim.Adam(self._leaves.values(), fused=True)
+        self._adam.param_groups[0]["lr"] = float(self._step_sizes[step])
+        self._adam.step()
+
+    def end_epoch(self, loss: float) -> None:
+        """The step sizes are fixed in advance."""
+
+
+class PyroOptimizer(_InPlace):
+    def __init__(self, optimizer: Any) -> None:
+        if not isinstance(optimizer, PyroOptim):
+            raise TypeError(
+                "optimizer must come from pyro.optim, such as pyro.optim.Adam({'lr': 0.01}), but "
+                f"it is {optimizer!r:.80}."
+            )
+        self._optim = optimizer
+
+    def _descend(self, step: int) -> None:
+        # Per-param options are looked up by the name that the store gives each tensor.
+        with pyro.get_param_store().scope(
+            {"params": self._leaves, "constraints": self._constraints}
+        ):
+            self._optim(list(self._leaves.values()))
+
+    def end_epoch(self, loss: float) -> None:
+        if isinstance(self._optim, PyroLRScheduler):
+            for leaf in self._leaves.values():
+                scheduler = self._optim.optim_objs[leaf]
+                needs_loss = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+                scheduler.step(*[loss] * needs_loss)
