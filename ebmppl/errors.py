@@ -44,7 +44,7 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     message = f"{name} must be an integer of at least {minimum}, but it is {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(message)
-    if value < minimum:  # type: ignore[operator]
+    if value < minimum:
         raise ValueError(message)
     return int(value)
 

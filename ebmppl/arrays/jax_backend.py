@@ -15,8 +15,10 @@ from jax import lax
 from ebmppl.arrays.seam import Array, F, Key, Shape, T
 from ebmppl.arrays.threefry import threefry
 from ebmppl.arrays.tree import on_array_tree
+from ebmppl.arrays.xla_guard import avoid_wrong_sums
 
 xp: Any = jnp
+avoid_wrong_sums()
 on_array_tree(jax.tree_util.register_dataclass)
 
 
@@ -48,7 +50,9 @@ def key(seed: Any) -> Key:
 
 
 def split(key: Key, num: int = 2) -> tuple[Key, ...]:
-    return tuple(jax.random.split(key, num))
+    if is_concrete(key) or not _is_fusable(key):
+        return tuple(jax.random.split(key, num))
+    return tuple(jax.random.wrap_key_data(jnp.stack(_random_words(key, (num,)), axis=-1)))
 
 
 def numpy_generator(key: Key) -> np.random.Generator:
@@ -57,15 +61,23 @@ def numpy_generator(key: Key) -> np.random.Generator:
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _uniform(key: Key, shape: Shape, dtype: Any) -> Array:
-    size = math.prod(shape)
     half_step = jnp.finfo(dtype).eps / 2  # moves the grid off 0, so that p = 0 never fires
-    fusable = jax.default_backend() == "cpu" and jax.random.key_impl(key) == "threefry2x32"
-    if not (fusable and dtype == jnp.float32 and size < 2**32):
+    if dtype != jnp.float32 or math.prod(shape) >= 2**32 or not _is_fusable(key):
         return jax.random.uniform(key, shape, dtype) + half_step
-    words = jax.random.key_data(key)
-    counter = lax.iota(jnp.uint32, size).reshape(shape)
-    high, low = threefry((words[0], words[1]), (jnp.zeros_like(counter), counter))
+    high, low = _random_words(key, shape)
     return ((high ^ low) >> 9).astype(jnp.int32).astype(dtype) * 2.0**-23 + half_step
+
+
+def _is_fusable(key: Key) -> bool:
+    """Whether the unrolled Threefry is faster than JAX's own here, and gives the same bits."""
+    is_default = jax.random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value
+    return is_default and jax.default_backend() == "cpu"
+
+
+def _random_words(key: Key, shape: Shape) -> tuple[Array, Array]:
+    words = jax.random.key_data(key)
+    counter = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    return threefry((words[0], words[1]), (jnp.zeros_like(counter), counter))
 
 
 def uniform(key: Key, shape: Shape, like: Array) -> Array:
@@ -79,6 +91,10 @@ def normal(key: Key, shape: Shape, like: Array) -> Array:
 def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
     probs = jnp.broadcast_to(jax.nn.sigmoid(logits), shape)
     return (uniform(key, shape, logits) < probs).astype(logits.dtype)
+
+
+def affine(x: Array, matrix: Array, bias: Array) -> Array:
+    return x @ matrix + bias
 
 
 def softplus(x: Array) -> Array:

@@ -55,6 +55,9 @@ class Backend(Protocol):
     def bernoulli(self, key: Key, logits: Array, shape: Shape) -> Array:
         """0/1 draws with the dtype of `logits`, which broadcast to `shape`."""
 
+    def affine(self, x: Array, matrix: Array, bias: Array) -> Array:
+        """x @ matrix + bias."""
+
     def softplus(self, x: Array) -> Array: ...
 
     def logsumexp(self, x: Array, axis: int) -> Array: ...
@@ -104,7 +107,7 @@ def compiled(*static: str) -> Callable[[F], F]:
     """
 
     def decorate(fn: F) -> F:
-        for_backend = functools.cache(lambda ops: ops.jit(fn, static))
+        for_backend: Any = functools.cache(lambda ops: ops.jit(fn, static))
 
         @functools.wraps(fn)
         def call(first: Any, *args: Any, **kwargs: Any) -> Any:

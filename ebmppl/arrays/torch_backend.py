@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, cast
@@ -16,8 +17,16 @@ from ebmppl.arrays.tree import tree_leaves, tree_map
 
 xp: Any = array_api_compat.torch
 
-_BULK = 8192
-"""From this many draws on, it pays to seed NumPy's SFC64 from the key and take its bits."""
+_BULK = 4096
+"""From this many draws on, NumPy's SFC64 is faster than torch's Mersenne Twister."""
+
+
+class _Key(torch.Generator):
+    """A generator that a caller's `preprocess` can use, with a faster one seeded from it."""
+
+    @functools.cached_property
+    def bulk_source(self) -> np.random.BitGenerator:
+        return numpy_generator(self).bit_generator
 
 
 def asarray(x: Any, like: Array = None) -> Array:
@@ -41,15 +50,16 @@ def is_concrete(x: Array) -> bool:
 
 
 def key(seed: Any) -> Key:
-    if isinstance(seed, torch.Generator):
+    if isinstance(seed, _Key):
         return seed
-    if seed is None:
-        seed = int(torch.randint(2**62, ()))
+    if seed is None or isinstance(seed, torch.Generator):
+        device = None if seed is None else seed.device
+        seed = int(torch.randint(2**62, (), generator=seed, device=device))
     if not isinstance(seed, int):
         raise TypeError(
             f"seed must be an integer, a torch.Generator or None, but it is {seed!r:.60}."
         )
-    return torch.Generator(torch.get_default_device()).manual_seed(seed)
+    return _Key(torch.get_default_device()).manual_seed(seed)
 
 
 def split(key: Key, num: int = 2) -> tuple[Key, ...]:
@@ -66,12 +76,14 @@ def uniform(key: Key, shape: Shape, like: Array) -> Array:
     if size < _BULK or like.dtype != torch.float32 or not like.is_cpu:
         draws = torch.rand(shape, generator=key, dtype=like.dtype, device=key.device)
         return draws.clamp_(min=torch.finfo(like.dtype).eps / 4).to(like.device)
-    bits = numpy_generator(key).bit_generator.random_raw((size + 1) // 2)
-    words = torch.from_numpy(bits.view(np.int32)[:size])
+    words = key.bulk_source.random_raw((size + 1) // 2).view(np.uint32)[:size]
     # 23 random bits under the exponent of 1.0 lie in [1, 2). The shift down leaves half a step,
     # so that p = 0 never fires.
-    floats = words.bitwise_and_(0x007FFFFF).bitwise_or_(0x3F800000).view(torch.float32)
-    return floats.sub_(1 - 2.0**-24).view(shape)
+    words &= 0x007FFFFF
+    words |= 0x3F800000
+    floats = words.view(np.float32)
+    floats -= 1 - 2.0**-24
+    return torch.from_numpy(floats.reshape(shape))
 
 
 def normal(key: Key, shape: Shape, like: Array) -> Array:
@@ -80,6 +92,10 @@ def normal(key: Key, shape: Shape, like: Array) -> Array:
 
 def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
     return uniform(key, shape, logits).lt_(torch.sigmoid(logits))
+
+
+def affine(x: Array, matrix: Array, bias: Array) -> Array:
+    return torch.addmm(bias, x, matrix) if x.ndim == 2 and bias.ndim == 1 else x @ matrix + bias
 
 
 def softplus(x: Array) -> Array:

@@ -23,9 +23,6 @@ class Natural(NamedTuple):
     linear: Array
     precision: Array | None = None
 
-    def shifted(self, field: Array) -> Natural:
-        return Natural(self.linear + field, self.precision)
-
     def unit_scores(self, x: Array) -> Array:
         """The unnormalized log density of each unit at `x`."""
         if self.precision is None:
@@ -34,9 +31,9 @@ class Natural(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """The mean and variance of each unit over `count` draws, in NumPy."""
+    """The mean and variance of each unit over `size` draws, in NumPy."""
 
-    count: int
+    size: int
     mean: np.ndarray
     variance: np.ndarray
 
@@ -45,8 +42,8 @@ class Moments(NamedTuple):
         return cls(len(draws), draws.mean(0, dtype=np.float64), draws.var(0).astype(np.float64))
 
     def merged(self, other: Moments) -> Moments:
-        count, gap = self.count + other.count, other.mean - self.mean
-        share = other.count / count
+        count, gap = self.size + other.size, other.mean - self.mean
+        share = other.size / count
         within = (1 - share) * self.variance + share * other.variance
         return Moments(count, self.mean + share * gap, within + share * (1 - share) * gap**2)
 
@@ -112,7 +109,7 @@ class Bernoulli(Family):
         return (x == 0) | (x == 1)
 
     def matching_bias(self, moments: Moments) -> np.ndarray:
-        return _log_odds(moments.mean, 1 - moments.mean, moments.count)
+        return _log_odds(moments.mean, 1 - moments.mean, moments.size)
 
 
 @dataclass(frozen=True)
@@ -139,7 +136,7 @@ class Spin(Family):
         return (x == -1) | (x == 1)
 
     def matching_bias(self, moments: Moments) -> np.ndarray:
-        return _log_odds((1 + moments.mean) / 2, (1 - moments.mean) / 2, moments.count)
+        return _log_odds((1 + moments.mean) / 2, (1 - moments.mean) / 2, moments.size)
 
 
 @dataclass(frozen=True)
@@ -195,7 +192,7 @@ class OneHot(Family):
     def matching_bias(self, moments: Moments) -> np.ndarray:
         on = self.grouped(moments.mean)
         baseline = 1 - on.sum(-1, keepdims=True) if self.allow_off else 1 / self.num_units
-        return _log_odds(on, baseline, moments.count).reshape(moments.mean.shape)
+        return _log_odds(on, baseline, moments.size).reshape(moments.mean.shape)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Target:
         """`layer` under the field of those of its neighbours that are in `values`."""
         for coupling in self.couplings:
             if coupling.touches(layer.name) and (other := coupling.other(layer.name)) in values:
-                layer = layer.shifted(coupling.field_from(other, values[other]))
+                layer = coupling.applied_to(layer, values[other])
         return layer
 
     def given(self, fixed: Mapping[str, Array]) -> Target:
@@ -72,7 +72,7 @@ class Target:
 
         Nothing is dropped: the result's total mass is the joint's, summed over what is left.
         """
-        terms, earlier = [self.offset], {}
+        terms, earlier = [self.offset], Values()
         for layer in self.layers:
             if layer.name in fixed:
                 terms.append(self.with_fields(layer, earlier).score(fixed[layer.name]))

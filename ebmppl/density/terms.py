@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ebmppl.arrays import Array, Key, Shape, array_tree, backend
 from ebmppl.density.families import Family, Natural
@@ -40,9 +40,13 @@ class Layer:
         """Reshape (..., size) to (..., *shape)."""
         return x.reshape((*x.shape[:-1], *self.shape))
 
+    def with_linear(self, linear: Array) -> Layer:
+        natural = Natural(linear, self.natural.precision)
+        return Layer(self.name, self.family, self.shape, natural, self.value, self.mask)
+
     def shifted(self, field: Array) -> Layer:
         """The same layer under an extra field."""
-        return replace(self, natural=self.natural.shifted(field))
+        return self.with_linear(self.natural.linear + field)
 
     def pinned(self, x: Array) -> Array:
         """`x` with the clamped units of a partly clamped layer put back."""
@@ -93,6 +97,9 @@ class Coupling:
     def scaled(self, field: Array) -> Array:
         return field if self.strength is None else self.strength[..., None] * field
 
-    def field_from(self, name: str, x: Array) -> Array:
-        """The field on the other layer while the layer `name` has the value `x`."""
-        return self.scaled(x @ self.matrix_from(name))
+    def applied_to(self, layer: Layer, x: Array) -> Layer:
+        """`layer` under the field of the other end, which has the value `x`."""
+        matrix = self.matrix_from(self.other(layer.name))
+        if self.strength is not None:
+            return layer.shifted(self.scaled(x @ matrix))
+        return layer.with_linear(backend(x).affine(x, matrix, layer.natural.linear))

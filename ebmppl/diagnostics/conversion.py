@@ -24,8 +24,9 @@ def to_arviz(draws: Any) -> Any:
     """
     if hasattr(draws, "posterior"):
         return draws
+    stats: Mapping[str, Any] = {}
     if isinstance(draws, Mapping):
-        samples, stats = draws, {}
+        samples = draws
     elif hasattr(draws, "get_extra_fields"):
         samples, stats = _from_numpyro(draws)
     elif hasattr(draws, "get_samples") and hasattr(draws, "kernel"):

@@ -97,9 +97,9 @@ def diagnose(draws: Any) -> Report:
     sites = _arrays(container.posterior)
     stats = _arrays(container.sample_stats) if hasattr(container, "sample_stats") else {}
     series = {**sites, **({_LP: stats["lp"]} if "lp" in stats else {})}
-    shape = num_chains, num_draws = next(iter(sites.values())).shape[:2]
+    num_chains, num_draws = next(iter(sites.values())).shape[:2]
     if problems := list(_unusable(series, num_draws)):
-        return Report(*shape, problems, {}, {})
+        return Report(num_chains, num_draws, problems, {}, {})
     found = {name: unit_statistics(x) for name, x in series.items()}
     problems = [
         *_frozen(found),
@@ -109,7 +109,7 @@ def diagnose(draws: Any) -> Report:
     ]
     r_hat = {name: s.r_hat.reshape(series[name].shape[2:]) for name, s in found.items()}
     ess = {name: s.ess.reshape(series[name].shape[2:]) for name, s in found.items()}
-    return Report(*shape, problems, r_hat, ess)
+    return Report(num_chains, num_draws, problems, r_hat, ess)
 
 
 def _arrays(group: Any) -> dict[str, np.ndarray]:

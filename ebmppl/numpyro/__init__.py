@@ -1,5 +1,12 @@
 """Energy-based models on NumPyro. `ebmppl.pyro` has the same names and signatures."""
 
+try:
+    import numpyro as _numpyro  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f'ebmppl.numpyro needs {error.name}. In a clone of ebmppl, run: pip install ".[numpyro]"'
+    ) from error
+
 from ebmppl.numpyro import models
 from ebmppl.numpyro.distributions import OneHot, Spin
 from ebmppl.numpyro.host import HOST as _HOST

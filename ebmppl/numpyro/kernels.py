@@ -56,10 +56,8 @@ class NumPyroSampler(samplers.Sampler, MCMCKernel):
 
         if is_prng_key(rng_key):
             return init_one(rng_key, init_params)
-        if init_params is not None:
-            self._start(
-                HOST.ops.key(rng_key[0]), declaration, (len(rng_key),), init_params
-            )  # checks them
+        if init_params is not None:  # under vmap their values couldn't be checked
+            self._start(HOST.ops.key(rng_key[0]), declaration, (len(rng_key),), init_params)
         return jax.vmap(init_one)(rng_key, init_params)
 
     def sample(

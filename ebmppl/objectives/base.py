@@ -31,7 +31,7 @@ class Objective(ABC):
         return None
 
     def loss(self, key: Key, batch: Batch, state: Any) -> tuple[Array, Any]:
-        """A figure for each row, with the gradient of its negative log-likelihood; the new state."""
+        """For each row, a figure with its negative log-likelihood's gradient; the new state."""
         negative, state = self.negative_phase(key, batch, state)
         return negative - exact.log_mass(batch.posterior), state
 

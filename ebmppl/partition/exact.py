@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,9 +105,7 @@ def means(target: Target, batch_shape: Shape) -> Values:
     xp = target.ops.xp
 
     def summed_log_mass(linears: Values) -> Array:
-        layers = [
-            replace(x, natural=x.natural._replace(linear=linears[x.name])) for x in target.layers
-        ]
+        layers = [layer.with_linear(linears[layer.name]) for layer in target.layers]
         return log_mass(target.with_layers(layers)).sum()
 
     at = {x.name: xp.broadcast_to(x.natural.linear, (*batch_shape, x.size)) for x in target.layers}

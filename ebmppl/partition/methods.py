@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +18,7 @@ from ebmppl.partition.estimate import Estimate
 
 _MIN_EFFECTIVE_SHARE = 0.1
 _MIN_EFFECTIVE_RUNS = 10
+_MAX_PILOT_CHAINS = 1000
 _MAX_STATE_VALUES = 2**22
 """The most unit values in one batch of AIS runs, where rows can be taken a few at a time."""
 
@@ -60,19 +60,14 @@ def estimate_log_mass(
         weights = _anneal(blocks, settings, data)
         _warn_if_uneven(weights)
         log_masses, method = weights.log_mean, "ais"
-        stderr = (
-            math.sqrt((weights.stderr**2).sum()) / log_masses.size
-        )  # the rows' runs are independent
+        stderr = float(np.linalg.norm(weights.stderr)) / log_masses.size  # rows are independent
     per_row = ops.asarray(log_masses, like) if log_masses.ndim else None
     return Estimate(float(log_masses.mean(dtype=np.float64)), stderr, method, per_row=per_row)
 
 
 def _anneal(blocks: Sequence[Target], settings: Settings, data: DataSummary | None) -> ais.Weights:
-    key, num_chains, num_rungs = (
-        settings.key,
-        int(settings.num_chains),
-        int(settings.num_temperatures),
-    )
+    key = settings.key
+    num_chains, num_rungs = int(settings.num_chains), int(settings.num_temperatures)
     targets = [part for block in blocks for part in _parts(block, num_chains)]
     parts = []
     with tqdm(
@@ -84,7 +79,8 @@ def _anneal(blocks: Sequence[Target], settings: Settings, data: DataSummary | No
         for target in targets:
             key, pilot_key, run_key = backend(key).split(key, 3)
             if data is None:
-                moments = ais.pilot_moments(pilot_key, target, (num_chains, *target.batch_shape))
+                pilot_shape = (min(num_chains, _MAX_PILOT_CHAINS), *target.batch_shape)
+                moments = ais.pilot_moments(pilot_key, target, pilot_shape)
             else:
                 batch, visible = data()
                 moments = visible | ais.pilot_moments(pilot_key, batch.posterior, batch.rows)

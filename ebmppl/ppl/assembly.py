@@ -116,14 +116,14 @@ def _layer(site: Site, num_row_axes: int, like: Array) -> tuple[Layer, Array]:
 def _couple(
     pairing: Pairing, strength: Array | None, layers: dict[str, Layer], like: Array
 ) -> list[Coupling]:
-    """The coupling between two layers; or none, with a fixed operand folded into the other's bias."""
+    """The coupling of two layers; or none, with a fixed operand folded into the other's bias."""
     ops = backend(like)
     left, right = (x.source if x.source in layers else "" for x in pairing.operands)
     coupling = Coupling(left, right, ops.asarray(pairing.weight, like), strength)
     if left and right:
         return [coupling]
     fixed, name = (pairing.right, left) if left else (pairing.left, right)
-    layers[name] = layers[name].shifted(coupling.field_from("", ops.asarray(fixed.value, like)))
+    layers[name] = coupling.applied_to(layers[name], ops.asarray(fixed.value, like))
     return []
 
 

@@ -71,6 +71,6 @@ class Binarizer:
             else "Divide by the level of white, or cast 0-255 levels to uint8."
         )
         raise ValueError(
-            f"binarize reads uint8 as 0 to 255 and other dtypes as 0 to 1, but these {values.dtype} "
-            f"data range from {low:g} to {high:g}. {fix}"
+            f"binarize reads uint8 as 0 to 255 and other dtypes as 0 to 1, but these "
+            f"{values.dtype} data range from {low:g} to {high:g}. {fix}"
         )

@@ -12,9 +12,8 @@ from ebmppl.density.target import Target, Values
 from ebmppl.partition import exact
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.data import BLOCK_ROWS, Dataset
-from ebmppl.ppl.evidence import Evidence
+from ebmppl.ppl.evidence import Evidence, read_without_data
 from ebmppl.ppl.host import Host, Model
-from ebmppl.ppl.reader import Reader
 from ebmppl.ppl.samplers import check_free_sites
 
 
@@ -55,7 +54,7 @@ def decode(
         )
     dataset = Dataset.of(codes, "codes")
     if data is None:
-        first = Reader(host, model, has_data=False).read(((), {}))
+        first = read_without_data(host, model)
         declarations: Any = [first] * -(-len(dataset) // BLOCK_ROWS)
         num_rows = first.target.batch_shape or (len(dataset),)
     else:
@@ -63,7 +62,7 @@ def decode(
         first, num_rows = declarations.first, (len(declarations.dataset),)
     if num_rows != (len(dataset),):
         raise ValueError(
-            f"codes has {len(dataset)} rows, but the model has {num_rows}. Pass one code for each row."
+            f"codes has {len(dataset)} rows, but the model has {num_rows}. Pass one for each."
         )
     _check_codes(dataset.arrays, first)
     means = []

@@ -32,6 +32,17 @@ class Evidence:
             yield read_rows(self.reader, block) if first_row else self.first
 
 
+def read_without_data(host: Host, model: Model) -> Declaration:
+    try:
+        return Reader(host, model, has_data=False).read(((), {}))
+    except (TypeError, AttributeError) as error:
+        error.add_note(
+            "The model was called with nothing. If it needs its arguments, as one with covariates "
+            "does, pass data."
+        )
+        raise
+
+
 def read_rows(
     reader: Reader, block: Any, params: Params | None = None, first_row: int = 0
 ) -> Declaration:

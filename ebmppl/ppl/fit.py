@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -77,7 +76,7 @@ def fit(
         optimizer: anything the host's `SVI` takes; the loss is a mean over rows. By default, Adam
             with a step size that falls to 0 along a cosine.
         learning_rate: the default optimizer's first step size. By default it is chosen from the
-            number of steps.
+            numbers of units and steps.
         num_epochs: passes over the data.
         batch_size: rows in each step.
         preprocess: `preprocess(key, batch)` runs on every batch, and once on `valid`; `binarize`
@@ -91,17 +90,15 @@ def fit(
     Raises:
         DivergenceError: if training blows up. Its `result` holds the last good parameters.
     """
-    num_epochs, batch_size = (
-        check_count("num_epochs", num_epochs),
-        check_count("batch_size", batch_size),
-    )
+    num_epochs = check_count("num_epochs", num_epochs)
+    batch_size = check_count("batch_size", batch_size)
     _check_callables(preprocess=preprocess, callback=callback)
     if objective is not None:
         check_loss(host, objective)
+    descent = _checked_optimizer(host, optimizer, learning_rate)
     key, order_key, start_key, valid_key, history_key = host.ops.split(make_key(host, seed), 5)
     reader, dataset = Reader(host, model, has_data=True), Dataset.of(data)
     batches = Batches(dataset, min(batch_size, len(dataset)), host.ops.numpy_generator(order_key))
-    descent = _optimizer(host, optimizer, learning_rate, num_epochs * batches.per_epoch)
     is_binarize = getattr(preprocess, "__wrapped__", None) is binarize
     each_batch = Binarizer(host, dataset.arrays) if is_binarize else preprocess
 
@@ -113,6 +110,8 @@ def fit(
     batch = start.declaration.batch
     rule = default_objective(batch, batches.size) if objective is None else objective._objective
     rule.check(batch)
+    if descent is None:
+        descent = _adam(host, learning_rate, batch.model.size, num_epochs * batches.per_epoch)
     training = Training(reader, rule, descent, each_batch, len(dataset), start)
     history = History(history_key, training.batch, scored, batch)
 
@@ -138,22 +137,27 @@ def fit(
         ) from None
 
 
-def default_learning_rate(num_steps: int) -> float:
-    """A short run needs long steps to get anywhere, and a long one gains from quieter ones."""
-    return min(0.1, 1.0 / math.sqrt(num_steps))
+def default_learning_rate(num_units: int, num_steps: int) -> float:
+    """Fitted to held-out likelihoods of RBMs with 100 to 1,300 units.
+
+    Adam moves every weight by about the same amount, so a larger model's fields move faster.
+    """
+    return min(0.1, num_units ** (-2 / 3)) * min(1, (10_000 / num_steps) ** 0.25)
 
 
-def _optimizer(host: Host, optimizer: Any, learning_rate: Any, num_steps: int) -> Optimizer:
-    if optimizer is not None:
-        if learning_rate is not None:
+def _checked_optimizer(host: Host, optimizer: Any, learning_rate: Any) -> Optimizer | None:
+    if learning_rate is not None:
+        check_positive("learning_rate", learning_rate)
+        if optimizer is not None:
             raise ValueError(
                 "learning_rate sets the default optimizer's step size, but an optimizer was given "
                 "too. Set the step size in that optimizer."
             )
-        return host.optimizer(optimizer)
-    if learning_rate is None:
-        learning_rate = default_learning_rate(num_steps)
-    peak = check_positive("learning_rate", learning_rate)
+    return None if optimizer is None else host.optimizer(optimizer)
+
+
+def _adam(host: Host, learning_rate: float | None, num_units: int, num_steps: int) -> Optimizer:
+    peak = learning_rate or default_learning_rate(num_units, num_steps)
     return host.adam(0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False))))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -53,14 +54,12 @@ class History:
 
     def score(self, params: Params) -> dict[str, float]:
         """Mean nats per row."""
-        scores: dict[str, float] = {}
+        scores: dict[str, float] = defaultdict(float)
         for prefix, dataset in self._datasets.items():
             for first_row, block in dataset.blocks():
                 sums = self._score_block(params, block, self._ops.key(self._seed + first_row))
                 for name, value in sums.items():
-                    scores[prefix + name] = scores.get(prefix + name, 0) + float(value) / len(
-                        dataset
-                    )
+                    scores[prefix + name] += float(value) / len(dataset)
         return scores
 
     def add(self, scores: dict[str, float]) -> None:

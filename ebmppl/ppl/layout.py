@@ -64,7 +64,7 @@ def _check_values_fit(site: Site, exactly: bool) -> None:
     )
     if not fits or (exactly and shape != site.shape):
         raise ValueError(
-            f"Site {site.name!r} has the shape {site.shape}, but its values have the shape {shape}. "
+            f"Site {site.name!r} has the shape {site.shape}, but its values have shape {shape}. "
             "For several rows, declare the layers inside `with ebm.data_plate(...)` and pass the "
             "values as an argument, or use ebm.clamp."
         )

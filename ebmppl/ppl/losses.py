@@ -79,7 +79,8 @@ class Loss:
 
     def _refuse_lost_chains(self) -> None:
         raise ValueError(
-            f"{type(self).__name__} found no state for its chains, which live in its guide. {_USAGE}"
+            f"{type(self).__name__} found no state for its chains, which live in its guide. "
+            + _USAGE
         )
 
     def __repr__(self) -> str:
@@ -144,6 +145,6 @@ def check_loss(host: Host, objective: Any) -> None:
     if not isinstance(objective, Loss) or objective.host.name != host.name:
         raise TypeError(
             f"objective must be one of ebmppl.{host.name}'s, such as ebm.PersistentCD(kernel), but "
-            f"it is {objective!r:.80} from {type(objective).__module__}. The host's own ELBOs leave "
-            "out log Z."
+            f"it is {objective!r:.80} from {type(objective).__module__}. The host's own ELBOs "
+            "leave out log Z."
         )

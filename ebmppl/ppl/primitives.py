@@ -28,13 +28,14 @@ def couple(host: Host, name: str, x: Array, weight: Array, y: Array) -> None:
     """
     recording, ops = active_recording(host), host.ops
     weight = ops.asarray(weight)
-    left, right = (Operand(ops.asarray(z), recording and recording.source(z)) for z in (x, y))
+    left, right = (
+        Operand(ops.asarray(z), recording.source(z) if recording else None) for z in (x, y)
+    )
     pairing = Pairing(left, weight, right)
     shape = _checked_shape(name, pairing, recording)
     if recording is not None:
-        pairing = pairing._replace(
-            weight=weight[...]
-        )  # an operation, so that a bound module's weight resolves
+        # Only an operation resolves the weight of a module that `with_params` has rebound.
+        pairing = pairing._replace(weight=weight[...])
         host.deferred_factor(name, shape, lambda: _product(host, pairing), {PAIRING: pairing})
         return
     if host.factors_are_ignored():

@@ -117,8 +117,8 @@ def _declared_obstacles(recording: Recording, layers: list[Site]) -> Iterator[tu
             yield (
                 left.source,
                 (
-                    f"{name!r} couples it to itself, so its units can't be drawn together. Split it "
-                    "into layers that have no couplings within them."
+                    f"{name!r} couples it to itself, so its units can't be drawn together. Split "
+                    "it into layers that have no couplings within them."
                 ),
             )
 

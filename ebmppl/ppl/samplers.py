@@ -80,7 +80,8 @@ class BlockGibbs(Sampler):
 def check_sampler(host: Host, kernel: Any) -> None:
     if not isinstance(kernel, Sampler):
         raise TypeError(
-            f"kernel must be an ebmppl kernel, such as ebm.BlockGibbs(model), but it is {kernel!r:.80}."
+            f"kernel must be an ebmppl kernel, such as ebm.BlockGibbs(model), but it is "
+            f"{kernel!r:.80}."
         )
     if kernel.host.name != host.name:
         raise TypeError(

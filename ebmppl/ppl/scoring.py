@@ -13,9 +13,8 @@ from ebmppl.partition import exact
 from ebmppl.partition.estimate import Estimate
 from ebmppl.partition.methods import Settings, estimate_log_mass
 from ebmppl.ppl.assembly import Declaration
-from ebmppl.ppl.evidence import Evidence, visible_moments
+from ebmppl.ppl.evidence import Evidence, read_without_data, visible_moments
 from ebmppl.ppl.host import Host, Model, make_key
-from ebmppl.ppl.reader import Reader
 
 _NUM_CHAINS, _NUM_TEMPERATURES = 100, 10_000
 
@@ -61,8 +60,7 @@ def log_partition(
     """
     settings = Settings(method, make_key(host, seed), num_chains, num_temperatures, progress_bar)
     if data is None:
-        target = Reader(host, model, has_data=False).read(((), {})).target
-        return estimate_log_mass([target], settings)
+        return estimate_log_mass([read_without_data(host, model).target], settings)
     return _log_partition_for(Evidence(host, model, data, needs_visible=False), settings)
 
 

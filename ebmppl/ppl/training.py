@@ -89,8 +89,7 @@ class Training:
 
     def _step(self, state: State, rows: Any, weights: Array) -> tuple[State, Array]:
         key, rows_key, loss_key = self._ops.split(state.key, 3)
-        if self._preprocess is not None:
-            rows = self._preprocess(rows_key, rows)
+        rows = self._preprocessed(rows_key, rows)
 
         def loss(held: Params) -> tuple[Array, Any]:
             declaration = self._declare(self._declared(held, state.offsets), rows)
@@ -100,6 +99,17 @@ class Training:
 
         optimizer, value, chains = self.optimizer.step(state.optimizer, loss)
         return State(key, optimizer, chains, state.offsets), value
+
+    def _preprocessed(self, key: Key, rows: Any) -> Any:
+        try:
+            return rows if self._preprocess is None else self._preprocess(key, rows)
+        except TypeError as error:
+            if self._ops.is_concrete(key):
+                raise
+            raise TypeError(
+                "preprocess is compiled with the training step, but it fails on traced arrays. "
+                "Write it with jax.numpy and jax.random alone, or apply it to the data beforehand."
+            ) from error
 
     def _declare(self, params: Params, rows: Any) -> Declaration:
         with self._host.unvalidated():

@@ -9,6 +9,14 @@ from ebmppl.ppl import primitives as _primitives
 from ebmppl.ppl import run_chains as _run_chains
 from ebmppl.ppl import scoring as _scoring
 from ebmppl.ppl.host import bind as _bind
+
+try:
+    import pyro as _pyro  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f'ebmppl.pyro needs {error.name}. In a clone of ebmppl, run: pip install ".[pyro]"'
+    ) from error
+
 from ebmppl.pyro import models
 from ebmppl.pyro.distributions import OneHot, Spin
 from ebmppl.pyro.host import HOST as _HOST

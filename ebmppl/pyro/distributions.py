@@ -44,7 +44,7 @@ class Spin(TorchDistribution):
 
     def expand(self, batch_shape: Shape, _instance: Any = None) -> Spin:
         expanded = Spin(self.logits.expand(batch_shape), validate_args=False)
-        vars(expanded)["_validate_args"] = self._validate_args
+        expanded._validate_args = self._validate_args
         return expanded
 
     def sample(self, sample_shape: Shape = ()) -> Array:
@@ -98,7 +98,7 @@ class OneHot(TorchDistribution):
     def expand(self, batch_shape: Shape, _instance: Any = None) -> OneHot:
         logits = self.logits.expand((*batch_shape, *self.event_shape))
         expanded = OneHot(logits, self.allow_off, validate_args=False)
-        vars(expanded)["_validate_args"] = self._validate_args
+        expanded._validate_args = self._validate_args
         return expanded
 
     def sample(self, sample_shape: Shape = ()) -> Array:

@@ -65,10 +65,14 @@ class PyroHost:
     def isolated(self, seed: int | Key) -> Iterator[None]:
         if not isinstance(seed, int):
             seed = int(torch.randint(2**62, (), generator=seed, device=seed.device))
-        store = pyro.get_param_store()  # a PyroModule writes to it behind every handler's back
-        with store.scope(store.get_state()), torch.random.fork_rng(devices=[]):
+        # A PyroModule writes to the store behind every handler's back.
+        with _store_kept() as store, store.scope(store.get_state()):
+            outside = torch.get_rng_state()
             torch.default_generator.manual_seed(seed)
-            yield
+            try:
+                yield
+            finally:
+                torch.set_rng_state(outside)
 
     def is_site(self, message: Message) -> bool:
         is_leftover = "_intervener_id" in message  # `do` leaves behind a copy that nothing uses
@@ -108,7 +112,8 @@ class PyroHost:
     def constraint(self, message: Message) -> Any | None:
         constraint = message["kwargs"].get("constraint")
         if declared_value(message) is None:
-            constraint = pyro.get_param_store().get_state()["constraints"].get(message["name"])
+            with _store_kept() as store:
+                constraint = store.get_state()["constraints"].get(message["name"])
         return (
             None
             if constraint in (dist.constraints.real, dist.constraints.real_vector)
@@ -131,6 +136,16 @@ class PyroHost:
 
     def unvalidated(self) -> AbstractContextManager[Any]:
         return pyro.validation_enabled(False)
+
+
+@contextmanager
+def _store_kept() -> Iterator[Any]:
+    """`get_state` cuts the links by which `SVI` finds the store's leaves. Reading mends them."""
+    store = pyro.get_param_store()
+    try:
+        yield store
+    finally:
+        list(store.values())
 
 
 HOST: Host = PyroHost()

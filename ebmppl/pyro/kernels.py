@@ -40,6 +40,7 @@ class PyroSampler(samplers.Sampler, MCMCKernel):
     """Any of our kernels as an `MCMCKernel`. The model is read once, as each chain starts."""
 
     host = HOST
+    _chain: _Chain | None
 
     def __init__(self, model: Model, kernel: Kernel) -> None:
         super().__init__(model, kernel)
@@ -71,7 +72,7 @@ class PyroSampler(samplers.Sampler, MCMCKernel):
             declaration = self._reader().read((args, kwargs))
         samplers.check_free_sites("save_params", self._saved or [], declaration)
         state = self._start(key, declaration, (), self._init_values or None)
-        self._chain: _Chain | None = _Chain(key, declaration, warmup_steps, state)
+        self._chain = _Chain(key, declaration, warmup_steps, state)
 
     def sample(self, params: dict[str, Array]) -> dict[str, Array]:
         chain = self._chain
@@ -86,7 +87,7 @@ class PyroSampler(samplers.Sampler, MCMCKernel):
 
     def diagnostics(self) -> dict[str, Any]:
         """ArviZ's `from_pyro` insists on "divergences", which a Gibbs sampler never has."""
-        lp = [] if self._chain is None else self._chain.lp[self._chain.num_warmup :]
+        lp: list[float] = [] if self._chain is None else self._chain.lp[self._chain.num_warmup :]
         return {"divergences": [], "lp": lp}
 
     def cleanup(self) -> None:

@@ -78,7 +78,7 @@ class PyroLoss(losses.Loss):
         return _Guide(self)
 
     def __call__(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> Array:
-        """The loss, with its gradient. With gradients off, as in `evaluate_loss`, no chain moves."""
+        """The loss, with its gradient. Without gradients, as in `evaluate_loss`, no chain moves."""
         if torch.jit.is_tracing():
             raise ValueError(
                 f"{type(self).__name__} can't be traced by torch.jit, which would freeze its "
