@@ -1,0 +1,32 @@
+import importlib.util
+import os
+
+import pytest
+
+# JAX reads these when it starts. Parallel chains need two devices, and the tests' tiny programs
+# take far longer to optimize than to run.
+FLAGS = " --xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + FLAGS
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+def _driver(name):
+    if importlib.util.find_spec(name) is None:
+        pytest.skip(f"{name} is not installed")
+    return importlib.import_module(f"tests.{name}_driver").Driver()
+
+
+@pytest.fixture(params=["numpyro", "pyro"])
+def ppl(request):
+    """Each host in turn, behind one small interface."""
+    return _driver(request.param)
+
+
+@pytest.fixture
+def on_numpyro():
+    return _driver("numpyro")
+
+
+@pytest.fixture
+def on_pyro():
+    return _driver("pyro")
