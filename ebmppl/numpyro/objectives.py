@@ -55,8 +55,8 @@ class NumPyroLoss(losses.Loss, ELBO):
         self, rng_key: Key, param_map: Params, model: Model, guide: Model, *args: Any, **kwargs: Any
     ) -> Array:
         if not self.is_persistent:
-            call = rng_key, param_map, model, guide, *args
-            return self.loss_with_mutable_state(*call, **kwargs)["loss"]
+            full = self.loss_with_mutable_state(rng_key, param_map, model, guide, *args, **kwargs)
+            return full["loss"]
         # Only `SVI.evaluate`, which passes no state, gets past the check on the guide to here.
         return self._svi_figure(*self._read(rng_key, param_map, model, guide, (args, kwargs)))
 

@@ -7,6 +7,7 @@ drags the mean fields along, which is what makes plain updates slow and touchy.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ebmppl.arrays import Array, backend
@@ -35,20 +36,40 @@ def bias_params(declaration: Declaration) -> dict[str, str]:
     return found
 
 
-def mean_fields(recording: Recording, biases: dict[str, str], means: Values) -> Params:
+class Pull(NamedTuple):
+    """One end of a coupling, whose layer has the param `bias` and the neighbour `other`."""
+
+    bias: str
+    other: str
+    is_left: bool
+    weight: Array
+    weight_param: str | None
+    """The param that is this weight, where nothing else is needed to find the pull."""
+    slope: Array | float
+
+
+def find_pulls(recording: Recording, biases: dict[str, str], layers: Collection[str]) -> list[Pull]:
+    pulls, same = [], recording.host.same_array
+    for left, weight, right in recording.pairings.values():
+        names = [name for name, param in recording.params.items() if same(param.value, weight)]
+        for own, other in ((left.source, right.source), (right.source, left.source)):
+            if own in biases and other is not None and other in layers:
+                declared = recording.sites[own].about.declared
+                assert declared is not None
+                param = names[0] if names and declared.scale is None else None
+                slope = declared.family.slope(declared.scale)
+                pulls.append(Pull(biases[own], other, own == left.source, weight, param, slope))
+    return pulls
+
+
+def mean_fields(pulls: list[Pull], params: Params, means: Values) -> Params:
     """W · mean for each bias param, in that param's units and shape."""
     fields: dict[str, Array] = {}
-    for left, weight, right in recording.pairings.values():
-        for own, other in ((left.source, right.source), (right.source, left.source)):
-            if own not in biases or other not in means:
-                continue
-            declared, mean = recording.sites[own].about.declared, means[other]
-            assert declared is not None
-            matrix = backend(mean).asarray(weight, mean)
-            field = (matrix @ mean if own == left.source else mean @ matrix).reshape(
-                recording.params[biases[own]].value.shape
-            )
-            field = field / declared.family.slope(declared.scale)
-            name = biases[own]
-            fields[name] = fields[name] + field if name in fields else field
+    for pull in pulls:
+        mean = means[pull.other]
+        weight = pull.weight if pull.weight_param is None else params[pull.weight_param]
+        matrix = backend(mean).asarray(weight, mean)
+        field = matrix @ mean if pull.is_left else mean @ matrix
+        field = field.reshape(params[pull.bias].shape) / pull.slope
+        fields[pull.bias] = fields[pull.bias] + field if pull.bias in fields else field
     return fields

@@ -10,7 +10,7 @@ from ebmppl.density.target import Batch, Values
 from ebmppl.objectives.base import Objective
 from ebmppl.partition import exact
 from ebmppl.ppl.assembly import Declaration
-from ebmppl.ppl.centering import Offsets, mean_fields
+from ebmppl.ppl.centering import Offsets, find_pulls, mean_fields
 from ebmppl.ppl.data import as_call
 from ebmppl.ppl.host import Optimizer, Params, Preprocess
 from ebmppl.ppl.preparation import Start
@@ -41,6 +41,8 @@ class Training:
         self._preprocess, self._num_rows = preprocess, num_rows
         self._host, self._ops = reader.host, reader.host.ops
         self._one_row = as_call(start.probe[:1])
+        first = start.declaration
+        self._pulls = find_pulls(first.recording, start.biases, first.target.names)
         self.run = self._ops.jit(self._run)
         self.review = self._ops.jit(self._review)
 
@@ -121,10 +123,12 @@ class Training:
         return {**held, **{n: held[n] + (offsets.shifts[n] - field) for n, field in fields.items()}}
 
     def _mean_fields(self, params: Params, means: Values) -> Params:
-        if not self.start.biases:
-            return {}
-        with self._host.unvalidated():
-            return mean_fields(self._reader.record(self._one_row, params), self.start.biases, means)
+        pulls = self._pulls
+        if any(pull.weight_param is None for pull in pulls):  # only the model can compute them
+            with self._host.unvalidated():
+                recording = self._reader.record(self._one_row, params)
+            pulls = find_pulls(recording, self.start.biases, means)
+        return mean_fields(pulls, params, means)
 
 
 @compiled()

@@ -1,0 +1,70 @@
+"""Train a 500-unit RBM on MNIST with the defaults of `fit`, and score it on the test set by AIS.
+
+Each run trains in a fresh process, so its time includes compilation and its memory is its own.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import common
+import numpy as np
+
+from ebmppl.datasets import load_mnist
+
+NUM_HIDDEN = 500
+RUNS = ["numpyro:22", "pyro:17", "scikit-learn:10", "numpyro:260", "pyro:180"]
+"""Epochs that fit 1 and 10 minutes on NumPyro on two cores, and 1.5 times that on Pyro."""
+
+
+def train(library: str, num_epochs: int, folder: Path) -> tuple[dict, float, float]:
+    """The parameters, the seconds that training took, and the process's peak memory in GB."""
+    images = load_mnist(folder / "mnist.npz").train
+    if library == "scikit-learn":
+        from sklearn.neural_network import BernoulliRBM
+
+        rbm = BernoulliRBM(NUM_HIDDEN, learning_rate=0.01, batch_size=20, n_iter=num_epochs)
+        rows, started = common.binarized(images).astype(np.float32), time.perf_counter()
+        rbm.set_params(random_state=0).fit(rows)
+        params = {"W": rbm.components_.T, "b": rbm.intercept_visible_, "c": rbm.intercept_hidden_}
+    else:
+        ebm, started = common.host(library), time.perf_counter()
+        model = ebm.models.RBM(images.shape[1], NUM_HIDDEN)
+        options = {"preprocess": ebm.binarize, "seed": 0, "progress_bar": False}
+        params = ebm.fit(model, images, num_epochs=num_epochs, **options).params
+    params = {name: np.asarray(x) for name, x in params.items()}
+    seconds = time.perf_counter() - started
+    return params, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def score(params: dict, folder: Path) -> str:
+    ebm, test = common.host("numpyro"), common.binarized(load_mnist(folder / "mnist.npz").test)
+    model = common.bound_rbm(ebm, params)
+    found = ebm.log_likelihood(model, test, num_temperatures=20_000, progress_bar=False)
+    return f"{found.value:.2f} ± {found.stderr:.2f}"
+
+
+def main() -> None:
+    options = common.parser(__doc__)
+    options.add_argument("runs", nargs="*", default=RUNS, metavar="LIBRARY:EPOCHS")
+    args = options.parse_args()
+
+    def row(run: str) -> tuple[str, ...]:
+        library, epochs = run.split(":")
+        with ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+        ) as pool:
+            params, seconds, peak = pool.submit(train, library, int(epochs), args.data).result()
+            likelihood = pool.submit(score, params, args.data).result()
+        return library, epochs, f"{seconds:.0f}", likelihood, f"{peak:.2f}"
+
+    header = ["Library", "Epochs", "Seconds", "Test log-likelihood", "Peak GB"]
+    common.print_table(header, map(row, args.runs))
+
+
+if __name__ == "__main__":
+    main()
