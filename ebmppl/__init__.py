@@ -4,7 +4,7 @@ Declare, train and sample with `ebmppl.numpyro` or `ebmppl.pyro`. This module ho
 share, and imports neither JAX nor torch.
 """
 
-from ebmppl import datasets
+from ebmppl import datasets, plots
 from ebmppl.diagnostics.conversion import to_arviz
 from ebmppl.diagnostics.report import Problem, Report, diagnose
 from ebmppl.errors import DivergenceError, EbmpplWarning
@@ -22,5 +22,6 @@ __all__ = [
     "Report",
     "datasets",
     "diagnose",
+    "plots",
     "to_arviz",
 ]

@@ -36,7 +36,7 @@ def to_arviz(draws: Any) -> Any:
             "Expected the result of run_chains, an MCMC of Pyro or NumPyro that keeps its draws, "
             f"or a dict of arrays shaped (chain, draw, ...), but got a {type(draws).__name__}."
         )
-    posterior = {name: _discrete_as_integers(_as_numpy(x)) for name, x in samples.items()}
+    posterior = {name: _discrete_as_integers(as_numpy(x)) for name, x in samples.items()}
     leading = {x.shape[:2] for x in posterior.values()}
     if len(leading) != 1 or len(shape := leading.pop()) != 2 or 0 in shape:
         raise ValueError(
@@ -44,7 +44,18 @@ def to_arviz(draws: Any) -> Any:
             f"but the shapes are { {name: x.shape for name, x in posterior.items()} }. From an "
             "MCMC, pass the object itself."
         )
-    return from_arrays(posterior, {name: _as_numpy(x) for name, x in stats.items()})
+    return from_arrays(posterior, {name: as_numpy(x) for name, x in stats.items()})
+
+
+def arrays_of(draws: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The sites and the kernel's figures of anything that `to_arviz` takes."""
+
+    def arrays(group: Any) -> dict[str, np.ndarray]:
+        return {name: x.transpose("chain", "draw", ...).values for name, x in group.data_vars.items()}
+
+    container = to_arviz(draws)
+    has_stats = hasattr(container, "sample_stats")
+    return arrays(container.posterior), arrays(container.sample_stats) if has_stats else {}
 
 
 def from_arrays(posterior: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) -> Any:
@@ -79,7 +90,7 @@ def _from_pyro(mcmc: Any) -> tuple[Any, Any]:
     return mcmc.get_samples(group_by_chain=True), stats
 
 
-def _as_numpy(x: Any) -> np.ndarray:
+def as_numpy(x: Any) -> np.ndarray:
     return backend(x).to_numpy(x) if hasattr(x, "detach") else np.asarray(x)
 
 

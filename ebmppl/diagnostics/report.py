@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmppl.diagnostics.conversion import to_arviz
+from ebmppl.diagnostics.conversion import arrays_of
 from ebmppl.diagnostics.statistics import UnitStatistics, unit_statistics
 from ebmppl.errors import quoted
 
@@ -93,9 +93,7 @@ def diagnose(draws: Any) -> Report:
     Args:
         draws: the result of `run_chains`, or anything that `to_arviz` takes.
     """
-    container = to_arviz(draws)
-    sites = _arrays(container.posterior)
-    stats = _arrays(container.sample_stats) if hasattr(container, "sample_stats") else {}
+    sites, stats = arrays_of(draws)
     series = {**sites, **({_LP: stats["lp"]} if "lp" in stats else {})}
     num_chains, num_draws = next(iter(sites.values())).shape[:2]
     if problems := list(_unusable(series, num_draws)):
@@ -110,10 +108,6 @@ def diagnose(draws: Any) -> Report:
     r_hat = {name: s.r_hat.reshape(series[name].shape[2:]) for name, s in found.items()}
     ess = {name: s.ess.reshape(series[name].shape[2:]) for name, s in found.items()}
     return Report(num_chains, num_draws, problems, r_hat, ess)
-
-
-def _arrays(group: Any) -> dict[str, np.ndarray]:
-    return {name: group[name].transpose("chain", "draw", ...).values for name in group.data_vars}
 
 
 def _unusable(series: Mapping[str, np.ndarray], num_draws: int) -> Iterator[Problem]:

@@ -1,0 +1,145 @@
+"""Pictures of models, chains and training runs. Each function returns a Matplotlib `Figure`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ebmppl.diagnostics.conversion import arrays_of, as_numpy
+from ebmppl.errors import check_count, quoted
+
+__all__ = ["chains", "filters", "learning_curves", "traces"]
+
+
+def filters(weight: Any, shape: tuple[int, int] | None = None, *, num_filters: int = 100) -> Any:
+    """Each hidden unit's weights as an image, on one scale: red is positive, and blue negative.
+
+    Args:
+        weight: a matrix shaped (pixels, units).
+        shape: an image's height and width; by default it is square.
+        num_filters: the most to show, from the strongest down.
+    """
+    matrix = as_numpy(weight)
+    if matrix.ndim != 2:
+        raise ValueError(f"weight must be shaped (pixels, units), but it is {matrix.shape}.")
+    strongest = np.argsort(-np.linalg.norm(matrix, axis=0))[: check_count("num_filters", num_filters)]
+    images = _as_images(matrix.T[strongest], shape)
+    columns = math.ceil(math.sqrt(len(images)))
+    padded = np.pad(images, [(0, -len(images) % columns), (0, 0), (0, 0)], constant_values=np.nan)
+    limit = np.quantile(abs(images), 0.995) or 1
+    grid = padded.reshape(-1, columns, *images.shape[1:])
+    figure, axes, image = _mosaic(grid, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    figure.colorbar(image, ax=axes, shrink=0.6, label="weight")
+    return figure
+
+
+def chains(
+    draws: Any,
+    site: str | None = None,
+    shape: tuple[int, int] | None = None,
+    *,
+    num_chains: int = 8,
+    num_draws: int = 16,
+) -> Any:
+    """A strip of images for each chain, evenly spaced in time. A stuck chain repeats itself.
+
+    Args:
+        draws: the result of `run_chains`, or anything that `to_arviz` takes.
+        site: the site to show; by default the largest.
+        shape: an image's height and width; by default the site's own, or a square.
+        num_chains, num_draws: the most to show.
+    """
+    sites = arrays_of(draws)[0]
+    site = max(sites, key=lambda name: sites[name].size) if site is None else site
+    if site not in sites:
+        raise ValueError(f"site is {site!r}, but the draws hold {quoted(sites)}.")
+    x = sites[site][: check_count("num_chains", num_chains)]
+    count = min(check_count("num_draws", num_draws), x.shape[1])
+    times = np.linspace(0, x.shape[1] - 1, count).round().astype(int)
+    shape = x.shape[2:] if shape is None and x.ndim == 4 else shape
+    images = _as_images(x[:, times].reshape(len(x), count, -1), shape)
+    figure, axes, _ = _mosaic(images, cmap="gray_r")
+    axes.set(xlabel=f"draws 0 to {times[-1]} of {site!r}", ylabel="chains")
+    return figure
+
+
+def traces(draws: Any, *, num_chains: int = 4) -> Any:
+    """The log density and each site's mean, draw by draw. Chains that mix overlap.
+
+    Args:
+        draws: the result of `run_chains`, or anything that `to_arviz` takes.
+        num_chains: the most to show.
+    """
+    series = _summaries(draws)
+    figure, panels = _panels(len(series))
+    for axes, (name, x) in zip(panels, series.items(), strict=True):
+        axes.plot(x[: check_count("num_chains", num_chains)].T, linewidth=0.6, alpha=0.8)
+        axes.set_ylabel(name)
+    panels[-1].set_xlabel("draw")
+    return figure
+
+
+def learning_curves(result: Any) -> Any:
+    """Each figure of a training run by epoch, with its held-out twin where there is one.
+
+    Args:
+        result: the result of `fit`, or its `history`.
+    """
+    history = result if isinstance(result, Mapping) else result.history
+    names = [name for name in history if name != "seconds" and not name.startswith("valid_")]
+    if not names:
+        raise ValueError("This history has no finished epoch, so there is nothing to draw.")
+    figure, panels = _panels(len(names))
+    for axes, name in zip(panels, names, strict=True):
+        for label, key in (("training", name), ("held out", f"valid_{name}")):
+            if key in history:
+                epochs = np.arange(1, len(history[key]) + 1)
+                axes.plot(epochs, history[key], ".-", markersize=3, label=label)
+        axes.set_ylabel(name.replace("_", " "))
+    panels[0].legend(frameon=False)
+    panels[-1].set_xlabel("epoch")
+    return figure
+
+
+def _summaries(draws: Any) -> dict[str, np.ndarray]:
+    """Scalar series, shaped (chain, draw)."""
+    sites, stats = arrays_of(draws)
+    means = {f"mean of {n}": x.reshape(*x.shape[:2], -1).mean(-1) for n, x in sites.items()}
+    return ({"log density": stats["lp"]} if "lp" in stats else {}) | means
+
+
+def _figure(width: float, height: float) -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("ebmppl.plots needs Matplotlib: pip install matplotlib.") from error
+    return pyplot.figure(figsize=(width, height), layout="constrained")
+
+
+def _panels(count: int) -> tuple[Any, Any]:
+    figure = _figure(8, 0.6 + 2 * count)
+    return figure, figure.subplots(count, sharex=True, squeeze=False)[:, 0]
+
+
+def _as_images(flat: np.ndarray, shape: tuple[int, ...] | None) -> np.ndarray:
+    pixels = flat.shape[-1]
+    shape = (math.isqrt(pixels),) * 2 if shape is None else tuple(shape)
+    if len(shape) != 2 or math.prod(shape) != pixels:
+        raise ValueError(
+            f"{pixels} units don't make an image of shape {shape}. Pass shape=(height, width)."
+        )
+    return flat.reshape(*flat.shape[:-1], *shape).astype(float)
+
+
+def _mosaic(images: np.ndarray, **style: Any) -> tuple[Any, Any, Any]:
+    """Show images shaped (rows, columns, height, width), with a grey line between them."""
+    framed = np.pad(images, [(0, 0), (0, 0), (1, 0), (1, 0)], constant_values=np.nan)
+    sheet = np.block(list(map(list, framed)))[1:, 1:]
+    inches = 8 / max(sheet.shape)
+    figure = _figure(1 + inches * sheet.shape[1], 0.5 + inches * sheet.shape[0])
+    axes = figure.subplots()
+    axes.set(xticks=[], yticks=[], facecolor="0.7")
+    return figure, axes, axes.imshow(sheet, interpolation="nearest", **style)

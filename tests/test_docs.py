@@ -1,0 +1,51 @@
+"""Every Python block in the manual runs, a page at a time, and so does every example."""
+
+import re
+import runpy
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+import ebmppl
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+def run_example(monkeypatch, name, *args):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES[1:] if code_of(p)], ids=lambda page: page.name)
+def test_the_code_on_a_page_runs_without_a_warning(on_numpyro, on_pyro, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        exec(compile(code_of(page), str(page), "exec"), {"__name__": "page"})
+    assert not [w for w in caught if w.category is ebmppl.EbmpplWarning]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readme_shows_the_quickstart_and_it_runs(on_numpyro, monkeypatch, capsys):
+    assert code_of(PAGES[0]) in (ROOT / "examples" / "quickstart.py").read_text()
+    run_example(monkeypatch, "quickstart.py")
+    assert re.search(r"exact\)\n.*no problems found", capsys.readouterr().out)
+
+
+def test_the_demo_prints_its_figures_and_saves_its_pictures(ppl, monkeypatch, capsys, tmp_path):
+    options = "--host", ppl.name, "--epochs", 5, "--sweeps", 400, "--output", tmp_path
+    run_example(monkeypatch, "digits.py", *options)
+    assert re.search("Held-out log-likelihood.*16 chains x 20 draws", capsys.readouterr().out, re.DOTALL)
+    assert {"filters", "samples", "traces"} <= {path.stem for path in tmp_path.glob("*.png")}
