@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib
-from collections.abc import Iterable, Sequence
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,14 +27,24 @@ def host(name: str) -> ModuleType:
 
 
 def published_rbm(folder: Path) -> dict[str, np.ndarray]:
-    """The CD25(500) weights of Salakhutdinov and Murray (2008), under `models.RBM`'s names."""
-    with np.load(folder / "rbm_mnist_cd25_500.npz") as file:
+    """The CD25(500) weights of Salakhutdinov and Murray (2008)."""
+    return load_rbm(folder / "rbm_mnist_cd25_500.npz")
+
+
+def load_rbm(path: Path) -> dict[str, np.ndarray]:
+    with np.load(path) as file:
         names = {"W": "W", "b": "visible_bias", "c": "hidden_bias"}
         return {ours: file[theirs].astype(np.float32) for ours, theirs in names.items()}
 
 
 def bound_rbm(ebm: ModuleType, params: dict[str, Any]) -> Any:
     return ebm.with_params(ebm.models.RBM(*params["W"].shape), params)
+
+
+def stepper(ebm: ModuleType, kernel: Any, num_chains: int, thinning: int) -> Callable[[int], Any]:
+    """A function that takes a number of steps through `run_chains`."""
+    options = {"num_warmup": 0, "thinning": thinning, "progress_bar": False}
+    return lambda steps: ebm.run_chains(kernel, num_chains=num_chains, num_samples=steps, **options)
 
 
 def binarized(images: np.ndarray) -> np.ndarray:
@@ -42,8 +54,23 @@ def binarized(images: np.ndarray) -> np.ndarray:
     ).astype(np.uint8)
 
 
+def milliseconds(
+    runs: dict[str, tuple[Callable[[int], object], int]], num_rounds: int
+) -> dict[str, float]:
+    """The median time of a sweep. Contenders take turns, so that drift touches all alike."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(1 + num_rounds):  # the first round compiles
+        for name, (run, num_sweeps) in runs.items():
+            time.sleep(0.2)  # lets the last contender's threads stop spinning
+            started = time.perf_counter()
+            run(num_sweeps)
+            times[name].append(1000 * (time.perf_counter() - started) / num_sweeps)
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """As Markdown, a row at a time."""
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()

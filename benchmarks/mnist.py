@@ -17,8 +17,7 @@ import numpy as np
 from ebmppl.datasets import load_mnist
 
 NUM_HIDDEN = 500
-RUNS = ["numpyro:22", "pyro:17", "scikit-learn:10", "numpyro:260", "pyro:180"]
-"""Epochs that fit 1 and 10 minutes on NumPyro on two cores, and 1.5 times that on Pyro."""
+RUNS = ["numpyro:10", "pyro:8", "scikit-learn:5", "numpyro:90"]
 
 
 def train(library: str, num_epochs: int, folder: Path) -> tuple[dict, float, float]:
@@ -44,7 +43,7 @@ def train(library: str, num_epochs: int, folder: Path) -> tuple[dict, float, flo
 def score(params: dict, folder: Path) -> str:
     ebm, test = common.host("numpyro"), common.binarized(load_mnist(folder / "mnist.npz").test)
     model = common.bound_rbm(ebm, params)
-    found = ebm.log_likelihood(model, test, num_temperatures=20_000, progress_bar=False)
+    found = ebm.log_likelihood(model, test, progress_bar=False)
     return f"{found.value:.2f} ± {found.stderr:.2f}"
 
 

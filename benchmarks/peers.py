@@ -1,4 +1,4 @@
-"""Gibbs sweeps of one RBM in other libraries. Each function returns `run(num_sweeps)`."""
+"""Gibbs sweeps in other libraries. Each function returns `run(num_sweeps)`."""
 
 from __future__ import annotations
 
@@ -51,22 +51,30 @@ def learnergy(params: Params, num_chains: int) -> Run:
 
 def thrml(params: Params, num_chains: int) -> Run:
     """thrml has spins, so this is the same model under the change of variable x = (s + 1) / 2."""
+    W, b, c = (params[name] for name in "Wbc")
+    fields = np.concatenate([b / 2 + W.sum(1) / 4, c / 2 + W.sum(0) / 4])
+    edges = np.argwhere(np.ones(W.shape)) + np.array([0, len(b)])
+    return thrml_ising(fields, edges, W.ravel() / 4, np.arange(len(fields)) >= len(b), num_chains)
+
+
+def thrml_ising(
+    fields: np.ndarray, edges: np.ndarray, weights: np.ndarray, is_odd: np.ndarray, num_chains: int
+) -> Run:
+    """A bipartite Ising model, one of whose sides is `is_odd`."""
     import jax
     import jax.numpy as jnp
     from thrml import Block, SamplingSchedule, SpinNode, sample_states
     from thrml.models import IsingEBM, IsingSamplingProgram
 
-    W, b, c = (params[name] for name in "Wbc")
-    visible, hidden = [SpinNode() for _ in b], [SpinNode() for _ in c]
-    biases = jnp.concatenate([b / 2 + W.sum(1) / 4, c / 2 + W.sum(0) / 4])
-    edges = [(v, h) for v in visible for h in hidden]
-    model = IsingEBM(visible + hidden, edges, biases, jnp.ravel(W / 4), jnp.array(1.0))
-    blocks = [Block(visible), Block(hidden)]
+    nodes = [SpinNode() for _ in fields]
+    pairs = [(nodes[i], nodes[j]) for i, j in edges]
+    model = IsingEBM(nodes, pairs, jnp.asarray(fields), jnp.asarray(weights), jnp.array(1.0))
+    blocks = [Block([nodes[i] for i in np.flatnonzero(side)]) for side in (~is_odd, is_odd)]
     program = IsingSamplingProgram(model, blocks, [])
 
     def chains(num_sweeps: int) -> jax.Array:
         def chain(key: jax.Array) -> list[jax.Array]:
-            start = [jnp.zeros(len(b), bool), jnp.zeros(len(c), bool)]
+            start = [jnp.zeros(len(block.nodes), bool) for block in blocks]
             return sample_states(
                 key, program, SamplingSchedule(num_sweeps, 1, 1), start, [], blocks
             )

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import statistics
-import time
 import tracemalloc
 from collections.abc import Callable
 from typing import Any
@@ -58,26 +55,7 @@ def hand_written(host: str, params: Params) -> Callable[..., None]:
 
 def ours(host: str, model: Any, thinning: int) -> Run:
     ebm = common.host(host)
-    options = {
-        "num_chains": NUM_CHAINS,
-        "num_warmup": 0,
-        "thinning": thinning,
-        "progress_bar": False,
-    }
-    run = functools.partial(ebm.run_chains, ebm.BlockGibbs(model), **options)
-    return lambda num_sweeps: run(num_samples=num_sweeps)
-
-
-def milliseconds(runs: dict[str, tuple[Run, int]], num_rounds: int) -> dict[str, float]:
-    """The median time of a sweep. Contenders take turns, so that drift touches all alike."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(1 + num_rounds):  # the first round compiles
-        for name, (run, num_sweeps) in runs.items():
-            time.sleep(0.2)  # lets the last contender's threads stop spinning
-            started = time.perf_counter()
-            run(num_sweeps)
-            times[name].append(1000 * (time.perf_counter() - started) / num_sweeps)
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+    return common.stepper(ebm, ebm.BlockGibbs(model), NUM_CHAINS, thinning)
 
 
 def memory(run: Run, num_sweeps: int) -> tuple[str, str]:
@@ -116,7 +94,7 @@ def main() -> None:
         num_sweeps = max(1, args.sweeps // (50 if name == "thrml" else 2))
         runs[name] = getattr(peers, name)(params, NUM_CHAINS), num_sweeps
 
-    times = milliseconds(runs, args.rounds)
+    times = common.milliseconds(runs, args.rounds)
     best_peer = min((times[name] for name in args.peers), default=np.nan)
 
     def row(name: str) -> tuple[str, ...]:
@@ -127,7 +105,6 @@ def main() -> None:
     common.print_table(
         ["Work", "ms a sweep", "Over its matmuls", "Speed over the best peer"], map(row, times)
     )
-    print()
     stored = [name for name in runs if name.endswith(("run_chains", "thinning=10"))]
     common.print_table(
         ["Work", "MB returned", "MB at the peak"], ((name, *memory(*runs[name])) for name in stored)

@@ -5,9 +5,12 @@ share, and imports neither JAX nor torch.
 """
 
 from ebmppl import datasets, plots
+from ebmppl.diagnostics.comparison import compare_runs
 from ebmppl.diagnostics.conversion import to_arviz
-from ebmppl.diagnostics.report import Problem, Report, diagnose
+from ebmppl.diagnostics.problems import Problem
+from ebmppl.diagnostics.report import Report, diagnose
 from ebmppl.errors import DivergenceError, EbmpplWarning
+from ebmppl.kernels.custom import Transition
 from ebmppl.partition.estimate import Estimate
 from ebmppl.ppl.fit import FitResult
 
@@ -20,6 +23,8 @@ __all__ = [
     "FitResult",
     "Problem",
     "Report",
+    "Transition",
+    "compare_runs",
     "datasets",
     "diagnose",
     "plots",

@@ -59,6 +59,13 @@ def check_positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_fraction(name: str, value: Any) -> float:
+    """Return the option `name` as a float above 0 and at most 1, or refuse it."""
+    if check_positive(name, value) > 1:
+        raise ValueError(f"{name} must be above 0 and at most 1, but it is {value!r}.")
+    return float(value)
+
+
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
     """Refuse the option `name` unless it is one of `choices`."""
     if not isinstance(value, str) or value not in choices:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from ebmppl.diagnostics.conversion import arrays_of, as_numpy
+from ebmppl.diagnostics.kernel_checks import mean_by_rung
+from ebmppl.diagnostics.projections import slowest_projections
 from ebmppl.errors import check_count, quoted
 
-__all__ = ["chains", "filters", "learning_curves", "traces"]
+__all__ = ["autocorrelation", "chains", "filters", "ladder", "learning_curves", "traces"]
 
 
 def filters(weight: Any, shape: tuple[int, int] | None = None, *, num_filters: int = 100) -> Any:
@@ -25,7 +27,9 @@ def filters(weight: Any, shape: tuple[int, int] | None = None, *, num_filters: i
     matrix = as_numpy(weight)
     if matrix.ndim != 2:
         raise ValueError(f"weight must be shaped (pixels, units), but it is {matrix.shape}.")
-    strongest = np.argsort(-np.linalg.norm(matrix, axis=0))[: check_count("num_filters", num_filters)]
+    strongest = np.argsort(-np.linalg.norm(matrix, axis=0))[
+        : check_count("num_filters", num_filters)
+    ]
     images = _as_images(matrix.T[strongest], shape)
     columns = math.ceil(math.sqrt(len(images)))
     padded = np.pad(images, [(0, -len(images) % columns), (0, 0), (0, 0)], constant_values=np.nan)
@@ -67,7 +71,7 @@ def chains(
 
 
 def traces(draws: Any, *, num_chains: int = 4) -> Any:
-    """The log density and each site's mean, draw by draw. Chains that mix overlap.
+    """The log density, each site's mean and the slowest projection. Chains that mix overlap.
 
     Args:
         draws: the result of `run_chains`, or anything that `to_arviz` takes.
@@ -79,6 +83,49 @@ def traces(draws: Any, *, num_chains: int = 4) -> Any:
         axes.plot(x[: check_count("num_chains", num_chains)].T, linewidth=0.6, alpha=0.8)
         axes.set_ylabel(name)
     panels[-1].set_xlabel("draw")
+    return figure
+
+
+def autocorrelation(draws: Any, *, max_lag: int = 100) -> Any:
+    """The autocorrelation of the series that `traces` shows.
+
+    It is taken about the mean of all chains, so for chains in different modes it never falls to 0.
+
+    Args:
+        draws: the result of `run_chains`, or anything that `to_arviz` takes.
+        max_lag: the longest lag, in kept draws.
+    """
+    figure, (axes,) = _panels(1, height=3.5)
+    for name, x in _summaries(draws).items():
+        x = x[:, np.isfinite(x).all(0)]
+        x, lags = x - x.mean(), range(min(check_count("max_lag", max_lag) + 1, x.shape[1] // 2 + 1))
+        products = np.array([(x[:, lag:] * x[:, : x.shape[1] - lag]).mean() for lag in lags])
+        axes.plot(products / products[0] if products[0] else np.ones(len(lags)), label=name)
+    axes.axhline(0, color="0.5", linewidth=0.6)
+    axes.set(xlabel="lag, in draws", ylabel="autocorrelation")
+    axes.legend(frameon=False)
+    return figure
+
+
+def ladder(draws: Any) -> Any:
+    """A tempered run's inverse temperatures, and the swap rate across each gap.
+
+    Args:
+        draws: a run of `ParallelTempering` or `TemperedTransitions`.
+    """
+    stats = arrays_of(draws)[1]
+    if "beta" not in stats:
+        raise ValueError(
+            "These draws have no ladder. Run ParallelTempering or TemperedTransitions."
+        )
+    figure, panels = _panels(1 + ("swap_rate" in stats))
+    panels[0].plot(mean_by_rung(stats["beta"]), "o-", markersize=4)
+    panels[0].set_ylabel("inverse temperature β")
+    if "swap_rate" in stats:
+        rates = mean_by_rung(stats["swap_rate"])
+        panels[1].bar(np.arange(len(rates)) + 0.5, rates)
+        panels[1].set(ylabel="swap rate", ylim=(0, 1), title=f"barrier {(1 - rates).sum():.1f}")
+    panels[-1].set_xlabel("rung")
     return figure
 
 
@@ -108,7 +155,13 @@ def _summaries(draws: Any) -> dict[str, np.ndarray]:
     """Scalar series, shaped (chain, draw)."""
     sites, stats = arrays_of(draws)
     means = {f"mean of {n}": x.reshape(*x.shape[:2], -1).mean(-1) for n, x in sites.items()}
-    return ({"log density": stats["lp"]} if "lp" in stats else {}) | means
+    series = ({"log density": stats["lp"]} if "lp" in stats else {}) | means
+    if (slowest := slowest_projections(sites)) is not None:  # known for the second half alone
+        missing = next(iter(means.values())).shape[1] - slowest.shape[1]
+        series["slowest projection"] = np.pad(
+            slowest[..., 0], [(0, 0), (missing, 0)], constant_values=np.nan
+        )
+    return series
 
 
 def _figure(width: float, height: float) -> Any:
@@ -119,8 +172,8 @@ def _figure(width: float, height: float) -> Any:
     return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
-def _panels(count: int) -> tuple[Any, Any]:
-    figure = _figure(8, 0.6 + 2 * count)
+def _panels(count: int, height: float = 2) -> tuple[Any, Any]:
+    figure = _figure(8, 0.6 + height * count)
     return figure, figure.subplots(count, sharex=True, squeeze=False)[:, 0]
 
 

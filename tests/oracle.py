@@ -51,13 +51,17 @@ class Graph:
     layers: dict
     weights: dict
     """By the pair of layers that each one joins."""
+    extra: object = None
+    """A further term, as a function of an array namespace and the flat values."""
+    is_sparse: bool = False
+    """Whether a model declares the weights that aren't 0 as edge lists."""
 
     def log_density(self, values):
         own = sum(units.log_prob(values[name]) for name, units in self.layers.items())
         pairs = (
             np.einsum("...i,ij,...j", values[a], W, values[b]) for (a, b), W in self.weights.items()
         )
-        return own + sum(pairs)
+        return own + sum(pairs) + (self.extra(np, values) if self.extra else 0)
 
     def table(self, **known):
         """The joint over every entry that `known` leaves out, or gives as NaN."""
@@ -82,7 +86,9 @@ class Graph:
     def with_params(self, params):
         params = {name: np.asarray(x, float) for name, x in (self.params | params).items()}
         layers = {n: replace(units, bias=params[f"b_{n}"]) for n, units in self.layers.items()}
-        return Graph(layers, {(a, b): params[f"W_{a}{b}"] for a, b in self.weights})
+        return replace(
+            self, layers=layers, weights={(a, b): params[f"W_{a}{b}"] for a, b in self.weights}
+        )
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    return "\n".join(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    )
 
 
 def run_example(monkeypatch, name, *args):
@@ -24,7 +26,9 @@ def run_example(monkeypatch, name, *args):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES[1:] if code_of(p)], ids=lambda page: page.name)
-def test_the_code_on_a_page_runs_without_a_warning(on_numpyro, on_pyro, page, tmp_path, monkeypatch):
+def test_the_code_on_a_page_runs_without_a_warning(
+    on_numpyro, on_pyro, page, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -47,5 +51,12 @@ def test_the_readme_shows_the_quickstart_and_it_runs(on_numpyro, monkeypatch, ca
 def test_the_demo_prints_its_figures_and_saves_its_pictures(ppl, monkeypatch, capsys, tmp_path):
     options = "--host", ppl.name, "--epochs", 5, "--sweeps", 400, "--output", tmp_path
     run_example(monkeypatch, "digits.py", *options)
-    assert re.search("Held-out log-likelihood.*16 chains x 20 draws", capsys.readouterr().out, re.DOTALL)
+    assert re.search(
+        "Held-out log-likelihood.*16 chains x 20 draws", capsys.readouterr().out, re.DOTALL
+    )
     assert {"filters", "samples", "traces"} <= {path.stem for path in tmp_path.glob("*.png")}
+
+
+def test_the_parzen_example_scores_nine_sets_of_samples(on_pyro, monkeypatch, capsys):
+    run_example(monkeypatch, "parzen.py", "--host", "pyro", "--epochs", 2, "--sweeps", 100)
+    assert len(re.findall(r"\| -\d+\.\d\d", capsys.readouterr().out)) == 3 + 9

@@ -1,7 +1,7 @@
 """Small asymmetric models, each as an oracle's graph and as a model function of either host."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +18,9 @@ def graph(layers, pairs, seed=0, strength=0.8):
     for a, b in pairs.split():
         weight = rng.normal(0, strength, (units[a].bias.size, units[b].bias.size))
         if units[a].kind == units[b].kind == "normal":
-            weight *= 0.6 / np.linalg.norm(weight, 2)  # proper, and well inside the oracle's grid
+            weight *= (0.25 if a == b else 0.6) / np.linalg.norm(
+                weight, 2
+            )  # proper, and well inside the oracle's grid
         weights[a, b] = weight
     return Graph(units, weights)
 
@@ -44,6 +46,36 @@ GRAPHS = {
 }
 
 
+def thinned(graph):
+    """With about half of the weights left, and declared as edge lists."""
+    rng = np.random.default_rng(1)
+    weights = {pair: W * (rng.random(W.shape) < 0.55) for pair, W in graph.weights.items()}
+    return replace(graph, weights=weights, is_sparse=True)
+
+
+def wavy(xp, values):
+    """A term that no coupling could give. Every layer but "h" enters it."""
+    sums = [x[..., 0] + 0.6 * x[..., -1] for name, x in values.items() if name != "h"]
+    return 0.8 * xp.cos(1.0 + 1.1 * sum(sums))
+
+
+SELF_COUPLED = {
+    "full matrix": graph({"v": ("bernoulli", 3), "h": ("spin", 2)}, "vv vh hh", strength=0.5),
+    "edge lists": thinned(graph({"v": ("spin", 5), "h": ("bernoulli", 2)}, "vv hv", strength=0.4)),
+    "coupled groups": graph({"v": ("onehot_off", (3, 2))}, "vv", strength=0.5),
+    "groups by edges": thinned(graph({"v": ("onehot", (3, 3))}, "vv", strength=0.5)),
+    "normal field": graph({"v": ("normal", 2), "h": ("spin", 1)}, "vv vh", strength=0.4),
+}
+NON_CONJUGATE = {
+    "discrete factor": replace(
+        graph({"v": ("bernoulli", 3), "h": ("spin", 2), "g": ("onehot", 3)}, "vh"), extra=wavy
+    ),
+    "continuous factor": replace(GAUSSIAN, extra=wavy),
+}
+ALL = GRAPHS | SELF_COUPLED | NON_CONJUGATE
+SUMMABLE = {name: graph for name, graph in ALL.items() if name != "continuous factor"}
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """A graph in a host's own syntax. The layers in `visible` are its arguments, in order."""
@@ -64,8 +96,13 @@ class Model:
                 values[name] = (
                     x if units.bias.ndim == 1 else ppl.ebm.reshape(x, (*x.shape[:-2], -1))
                 )
-            for a, b in self.graph.weights:
-                ppl.ebm.couple(a + b, values[a], params[f"W_{a}{b}"], values[b])
+            for (a, b), W in self.graph.weights.items():
+                weight, edges = params[f"W_{a}{b}"], np.argwhere(W)
+                if self.graph.is_sparse:
+                    weight = ppl.ebm.EdgeList(edges, weight[edges[:, 0], edges[:, 1]])
+                ppl.ebm.couple(a + b, values[a], weight, values[b])
+            if self.graph.extra:
+                ppl.factor("extra", self.graph.extra(ppl.xp, values))
 
 
 def layer(ppl, units, bias):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -97,6 +98,11 @@ def affine(x: Array, matrix: Array, bias: Array) -> Array:
     return x @ matrix + bias
 
 
+def take(x: Array, index: Any, axis: int = -1) -> Array:
+    place = (..., index) if axis == -1 else (*(slice(None),) * axis, index)
+    return x.at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def softplus(x: Array) -> Array:
     return jax.nn.softplus(x)
 
@@ -118,7 +124,22 @@ def scan(body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, 
 
 
 def grad(fn: Callable[[T], Array], at: T) -> T:
-    return jax.grad(fn)(at)
+    return value_and_grad(fn, at)[1]
+
+
+def value_and_grad(fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
+    value, pull_back = jax.vjp(fn, at)
+    return value, pull_back(jnp.ones_like(value))[0]
+
+
+def vmap(fn: F) -> F:
+    return jax.vmap(fn)
+
+
+def fingerprint(fn: Callable[..., Any], *args: Any) -> Hashable:
+    """The program's text holds every constant that the function has closed over."""
+    text = jax.jit(fn, keep_unused=True).lower(*args).as_text()
+    return hashlib.sha256(text.encode()).digest(), jax.tree.structure(args)
 
 
 def stop_gradient(x: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -58,6 +58,9 @@ class Backend(Protocol):
     def affine(self, x: Array, matrix: Array, bias: Array) -> Array:
         """x @ matrix + bias."""
 
+    def take(self, x: Array, index: Any, axis: int = -1) -> Array:
+        """Entries along one axis. The index, which may be a NumPy array, must be in range."""
+
     def softplus(self, x: Array) -> Array: ...
 
     def logsumexp(self, x: Array, axis: int) -> Array: ...
@@ -71,7 +74,16 @@ class Backend(Protocol):
     def scan(self, body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, Any]:
         """Repeat `carry, output = body(carry)`, and stack the outputs."""
 
-    def grad(self, fn: Callable[[T], Array], at: T) -> T: ...
+    def grad(self, fn: Callable[[T], Array], at: T) -> T:
+        """The gradient of the sum of the result, which is 0 for an input that it doesn't use."""
+
+    def value_and_grad(self, fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
+        """The result too, unsummed."""
+
+    def vmap(self, fn: F) -> F: ...
+
+    def fingerprint(self, fn: Callable[..., Any], *args: Any) -> Hashable:
+        """Equal for two functions only if code compiled from one may stand in for the other."""
 
     def stop_gradient(self, x: Array) -> Array: ...
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, cast
 
 import array_api_compat.torch
@@ -95,7 +95,17 @@ def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
 
 
 def affine(x: Array, matrix: Array, bias: Array) -> Array:
-    return torch.addmm(bias, x, matrix) if x.ndim == 2 and bias.ndim == 1 else x @ matrix + bias
+    is_fusable = (x.ndim, matrix.ndim, bias.ndim) == (2, 2, 1)
+    return torch.addmm(bias, x, matrix) if is_fusable else x @ matrix + bias
+
+
+def take(x: Array, index: Any, axis: int = -1) -> Array:
+    index = torch.as_tensor(index, device=x.device)
+    if axis == -1:  # along the last axis, gather is several times as fast as index_select
+        flat = torch.gather(x, -1, index.reshape(-1).expand(*x.shape[:-1], -1))
+        return flat.reshape((*x.shape[:-1], *index.shape))
+    flat = x.index_select(axis, index.reshape(-1))
+    return flat.reshape((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
 
 
 def softplus(x: Array) -> Array:
@@ -126,10 +136,25 @@ def scan(body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, 
 
 
 def grad(fn: Callable[[T], Array], at: T) -> T:
+    return value_and_grad(fn, at)[1]
+
+
+def value_and_grad(fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
     at = tree_map(lambda x: x.detach().requires_grad_(), at)
     with torch.enable_grad():
-        gradients = iter(torch.autograd.grad(fn(at), tree_leaves(at)))
-    return tree_map(lambda _: next(gradients), at)
+        value = fn(at)
+        if not value.requires_grad:
+            return value, tree_map(torch.zeros_like, at)
+        slopes = iter(torch.autograd.grad(value.sum(), tree_leaves(at), materialize_grads=True))
+    return value.detach(), tree_map(lambda _: next(slopes).detach(), at)
+
+
+def vmap(fn: F) -> F:
+    return cast(F, torch.vmap(fn, randomness="same"))  # a param's initial value may be random
+
+
+def fingerprint(fn: Callable[..., Any], *args: Any) -> Hashable:
+    return object()  # nothing is compiled
 
 
 def stop_gradient(x: Array) -> Array:

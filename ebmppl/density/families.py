@@ -29,6 +29,10 @@ class Natural(NamedTuple):
             return self.linear * x
         return (self.linear - 0.5 * self.precision * x) * x
 
+    def plus(self, other: Natural) -> Natural:
+        precision = self.precision if other.precision is None else self.precision + other.precision
+        return Natural(self.linear + other.linear, precision)
+
 
 class Moments(NamedTuple):
     """The mean and variance of each unit over `size` draws, in NumPy."""
@@ -169,11 +173,9 @@ class OneHot(Family):
 
     def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
         ops, logits = backend(key), self._state_logits(natural)
-        xp = ops.xp
-        uniform = ops.uniform(key, (*shape[:-1], *logits.shape[-2:]), logits)
-        chosen = xp.argmax(logits - xp.log(-xp.log(uniform)), axis=-1, keepdims=True)
+        chosen = choice(key, logits, (*shape[:-1], *logits.shape[-2:]))
         units = ops.asarray(np.arange(self.num_units), chosen)
-        return xp.astype(units == chosen, logits.dtype).reshape(shape)
+        return ops.xp.astype(units == chosen, logits.dtype).reshape(shape)
 
     def log_normalizer(self, natural: Natural) -> Array:
         return backend(natural.linear).logsumexp(self._state_logits(natural), -1)
@@ -221,6 +223,13 @@ class Normal(Family):
 
     def matching_bias(self, moments: Moments) -> np.ndarray:
         return moments.mean
+
+
+def choice(key: Key, logits: Array, shape: Shape) -> Array:
+    """An index drawn by softmax(logits) over the last axis of `shape`, which is kept."""
+    ops = backend(key)
+    gumbel = -ops.xp.log(-ops.xp.log(ops.uniform(key, shape, logits)))
+    return ops.xp.argmax(logits + gumbel, axis=-1, keepdims=True)
 
 
 def _log_odds(share: np.ndarray, baseline: np.ndarray | float, count: int) -> np.ndarray:

@@ -19,8 +19,13 @@ def coupled_normals(target: Target) -> tuple[Layer, ...]:
 
 
 def is_proper(target: Target) -> Array | bool:
-    """Whether the joint precision of the coupled Normal layers is positive definite."""
-    layers = coupled_normals(target)
+    """Whether the joint precision of the coupled Normal layers is positive definite.
+
+    Nothing can be said of a layer that the remainder touches, so those are passed over.
+    """
+    rest = target.remainder
+    opaque = () if rest is None else (*rest.sites, *rest.children)
+    layers = tuple(x for x in coupled_normals(target) if x.name not in opaque)
     return target.ops.xp.isfinite(_precision_factor(target, layers)).all() if layers else True
 
 
@@ -62,16 +67,18 @@ def _free(target: Target, layer: Layer) -> Array:
 
 
 def _block(target: Target, a: Layer, b: Layer) -> Array:
-    if a is b:
-        free = _free(target, a)
-        diagonal = free * a.natural.precision + (1 - free)
-        return diagonal[..., None] * target.ops.asarray(np.eye(a.size), target.offset)
-    block = target.ops.asarray(np.zeros((a.size, b.size)), target.offset)
+    ops = target.ops
+    block = ops.asarray(np.zeros((a.size, b.size)), target.offset)
     for coupling in target.couplings:
-        if coupling.touches(a.name) and coupling.touches(b.name):
+        if {coupling.left, coupling.right} == {a.name, b.name}:
             strength = 1 if coupling.strength is None else coupling.strength[..., None, None]
             block = block - strength * coupling.matrix_from(a.name)
-    return block * _free(target, a)[..., :, None] * _free(target, b)[..., None, :]
+    free = _free(target, a)
+    block = block * free[..., :, None] * _free(target, b)[..., None, :]
+    if a is not b:
+        return block
+    diagonal = free * a.natural.precision + (1 - free)
+    return block + diagonal[..., None] * ops.asarray(np.eye(a.size), target.offset)
 
 
 def _joined(target: Target, parts: list[Array], axis: int, core_ndim: int) -> Array:

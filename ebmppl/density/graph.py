@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from ebmppl.density.target import Target
 
 
-def blocks(target: Target) -> list[list[str]]:
-    """Split the layers into blocks with no coupling inside any, greedily, in declared order."""
+def sweep_order(target: Target) -> list[str]:
+    """The layers, block by block, where a block gathers layers with no coupling between them."""
     found: list[list[str]] = []
     for name in target.names:
         neighbours = target.neighbours(name)
@@ -18,11 +18,14 @@ def blocks(target: Target) -> list[list[str]]:
             found.append([name])
         else:
             home.append(name)
-    return found
+    return [name for block in found for name in block]
 
 
 def heaviest_independent_set(target: Target, weights: Mapping[str, float]) -> tuple[str, ...]:
-    """Of the layers in `weights`, the mutually uncoupled ones with the greatest total weight."""
+    """Of the layers in `weights`, the mutually uncoupled ones with the greatest total weight.
+
+    Only those are chosen that can be summed out in closed form once all the others are fixed.
+    """
 
     @functools.cache
     def best(candidates: tuple[str, ...]) -> tuple[float, tuple[str, ...]]:
@@ -33,4 +36,5 @@ def heaviest_independent_set(target: Target, weights: Mapping[str, float]) -> tu
         weight, names = best(tuple(name for name in rest if name not in neighbours))
         return max((weight + weights[first], (first, *names)), best(rest))
 
-    return best(tuple(name for name in target.names if name in weights))[1]
+    plain = [n for n in target.names if n not in (*target.non_conjugate, *target.neighbours(n))]
+    return best(tuple(name for name in plain if name in weights))[1]

@@ -4,10 +4,59 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from ebmppl.arrays import Array, tree_map
+import numpy as np
+
+from ebmppl.arrays import Array, backend, tree_map
 from ebmppl.density.families import Moments, Natural
-from ebmppl.density.target import Target, total
+from ebmppl.density.target import Batch, Target, total
+from ebmppl.density.terms import Layer
+
+_HOT_SCALE = 2.0
+
+
+def spread(layer: Layer, scale: float) -> Layer:
+    """A Normal unit whose density is all in the remainder becomes Normal(0, scale)."""
+    linear, precision = layer.natural
+    if precision is None:
+        return layer
+    where, is_proper = backend(linear).xp.where, precision > 0
+    natural = Natural(where(is_proper, linear, 0.0), where(is_proper, precision, scale**-2))
+    return layer.with_natural(natural)
+
+
+def broadened(layer: Layer, scale: float) -> Layer:
+    """A discrete layer made uniform, or a continuous one made proper."""
+    linear, precision = layer.natural
+    if precision is not None:
+        return spread(layer, scale)
+    return layer.with_linear(backend(linear).asarray(np.zeros(layer.size), linear))
+
+
+def broad_reference(target: Target, chosen: Mapping[str, Natural]) -> Target:
+    """A normalized target with no couplings. Layers that are not `chosen` favour no mode."""
+    return _normalized(
+        [
+            x.with_natural(chosen[x.name]) if x.name in chosen else broadened(x, _HOT_SCALE)
+            for x in target.layers
+        ]
+    )
+
+
+def hot_naturals(target: Target, data: Batch | None) -> dict[str, Natural]:
+    """Where a broad reference should put continuous layers, from the data and the priors.
+
+    Discrete layers stay uniform even in training. A reference that matched the data would seldom
+    find the modes that a model grows far from them, which are the ones that it must unlearn.
+    """
+    naturals = {} if target.remainder is None else dict(target.remainder.guesses)
+    for name, x in ({} if data is None else data.visible).items():
+        xp, family, x = target.ops.xp, target[name].family, x.reshape((-1, x.shape[-1]))
+        if family.states is None:
+            scale = xp.std(x, axis=0)
+            naturals[name] = family.natural(x.mean(0), xp.where(scale > 0, scale, _HOT_SCALE))
+    return naturals
 
 
 def matched_reference(target: Target, moments: Mapping[str, Moments]) -> Target:
@@ -22,9 +71,11 @@ def matched_reference(target: Target, moments: Mapping[str, Moments]) -> Target:
         scale = None
         if layer.natural.precision is not None:
             variance = ops.asarray(moments[layer.name].variance, target.offset)
-            scale = ops.xp.sqrt(ops.xp.maximum(variance, 1 / layer.natural.precision))
+            precision = layer.natural.precision
+            floor = ops.xp.where(precision > 0, 1 / precision, 1e-12)
+            scale = ops.xp.sqrt(ops.xp.maximum(variance, floor))
         layers.append(replace(layer, natural=layer.family.natural(bias, scale)))
-    return Target(tuple(layers), (), -total(layer.log_normalizer() for layer in layers))
+    return _normalized(layers)
 
 
 def between(reference: Target, target: Target, beta: Array) -> Target:
@@ -34,14 +85,18 @@ def between(reference: Target, target: Target, beta: Array) -> Target:
     def mixed(start: Natural, end: Natural) -> Natural:
         return tree_map(lambda a, b: (1 - unit_beta) * a + unit_beta * b, start, end)
 
+    def weakened(term: Any) -> Any:
+        return replace(term, strength=beta if term.strength is None else beta * term.strength)
+
+    ends = zip(reference.layers, target.layers, strict=True)
     return Target(
-        tuple(
-            replace(end, natural=mixed(start.natural, end.natural))
-            for start, end in zip(reference.layers, target.layers, strict=True)
-        ),
-        tuple(
-            replace(c, strength=beta if c.strength is None else beta * c.strength)
-            for c in target.couplings
-        ),
-        (1 - beta) * reference.offset + beta * target.offset,
+        tuple(end.with_natural(mixed(start.natural, end.natural)) for start, end in ends),
+        tuple(map(weakened, target.couplings)),
+        (1 - beta) * reference.offset
+        + beta * backend(beta).xp.where(beta == 0, 0.0, target.offset),
+        None if target.remainder is None else weakened(target.remainder),
     )
+
+
+def _normalized(layers: list[Layer]) -> Target:
+    return Target(tuple(layers), (), -total(layer.log_normalizer() for layer in layers))

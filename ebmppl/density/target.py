@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from ebmppl.arrays import Array, Backend, Shape, array_tree, backend, tree_leaves, tree_map
+from ebmppl.arrays import Array, Backend, Key, Shape, array_tree, backend, tree_leaves, tree_map
+from ebmppl.density.remainder import Remainder
 from ebmppl.density.terms import Coupling, Layer
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ Values = dict[str, Array]
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Target:
-    """The unnormalized log density  offset + Σ layer terms + Σ coupling terms.
+    """The unnormalized log density  offset + Σ layer terms + Σ coupling terms + remainder.
 
     The leading axes of its arrays broadcast against each other. Each position along them is an
     independent copy of the model: a row of data, say. An array that is the same for every row has
@@ -32,6 +33,7 @@ class Target:
     layers: tuple[Layer, ...]
     couplings: tuple[Coupling, ...]
     offset: Array
+    remainder: Remainder | None = None
 
     def __getitem__(self, name: str) -> Layer:
         return self.layers[self.names.index(name)]
@@ -55,7 +57,18 @@ class Target:
         per_unit = tree_leaves([(layer.natural, layer.value) for layer in self.layers])
         per_copy = tree_leaves([self.offset, [c.strength for c in self.couplings]])
         shapes = [*(x.shape[:-1] for x in per_unit), *(x.shape for x in per_copy)]
+        if (rest := self.remainder) is not None:
+            shapes += [rest.rows, *(x.shape[:-1] for x in rest.fixed.values())]
+            shapes += [] if rest.strength is None else [rest.strength.shape]
         return np.broadcast_shapes(*map(tuple, shapes))
+
+    @property
+    def non_conjugate(self) -> tuple[str, ...]:
+        """The layers that have no exact conditional."""
+        return () if self.remainder is None else self.remainder.free_sites
+
+    def self_coupling(self, name: str) -> Coupling | None:
+        return next((c for c in self.couplings if c.is_self and c.left == name), None)
 
     def neighbours(self, name: str) -> set[str]:
         return {c.other(name) for c in self.couplings if c.touches(name)}
@@ -65,6 +78,16 @@ class Target:
         for coupling in self.couplings:
             if coupling.touches(layer.name) and (other := coupling.other(layer.name)) in values:
                 layer = coupling.applied_to(layer, values[other])
+        return layer
+
+    def conditional(self, name: str, values: Mapping[str, Array]) -> Layer:
+        """A layer under the fields of the other layers in `values`, through the remainder too."""
+        others = {other: x for other, x in values.items() if other != name}
+        layer = self.with_fields(self[name], others)
+        if self.remainder is not None and name in self.remainder.children:
+            rest = self.remainder.given(others)
+            if not rest.free_sites:
+                return layer.with_natural(layer.natural.plus(rest.terms().naturals[name]))
         return layer
 
     def given(self, fixed: Mapping[str, Array]) -> Target:
@@ -77,14 +100,33 @@ class Target:
             if layer.name in fixed:
                 terms.append(self.with_fields(layer, earlier).score(fixed[layer.name]))
                 earlier[layer.name] = fixed[layer.name]
-        return Target(
-            tuple(self.with_fields(x, fixed) for x in self.layers if x.name not in fixed),
-            tuple(c for c in self.couplings if c.left not in fixed and c.right not in fixed),
-            total(terms),
-        )
+        terms += [
+            c.self_score(fixed[c.left]) for c in self.couplings if c.is_self and c.left in fixed
+        ]
+        free = {x.name: self.with_fields(x, fixed) for x in self.layers if x.name not in fixed}
+        rest = None if self.remainder is None else self.remainder.given(fixed)
+        if rest is not None and not rest.free_sites:
+            (offset, naturals), rest = rest.terms(), None
+            terms.append(offset)
+            free |= {n: free[n].with_natural(free[n].natural.plus(x)) for n, x in naturals.items()}
+        couplings = tuple(c for c in self.couplings if c.left in free and c.right in free)
+        return Target(tuple(free.values()), couplings, total(terms), rest)
+
+    def log_density(self, values: Mapping[str, Array]) -> Array:
+        """The unnormalized log density of each copy, at flat values for every layer."""
+        if missing := [name for name in self.names if name not in values]:
+            raise ValueError(f"log_density needs a value for every site, but {missing} have none.")
+        return self.given(values).offset
+
+    def sample(self, key: Key, batch_shape: Shape) -> Values:
+        """An exact draw, from a target that has nothing but its layers' own terms."""
+        assert not self.couplings
+        assert self.remainder is None
+        keys = self.ops.split(key, len(self.layers))
+        return {x.name: x.sample(k, batch_shape) for x, k in zip(self.layers, keys, strict=True)}
 
     def rows(self, chosen: slice) -> Target:
-        """Some of the copies, of a target that has one batch axis."""
+        """Some of the copies, of a target that has one batch axis and no remainder."""
 
         def take(core_ndim: int, tree: T) -> T:
             return tree_map(lambda x: x[chosen] if x.ndim > core_ndim and len(x) > 1 else x, tree)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ebmppl.arrays import Array, Key, Shape, array_tree, backend
+from ebmppl.arrays import Array, Key, Shape, array_tree, backend, tree_map
+from ebmppl.density.edges import Pattern
 from ebmppl.density.families import Family, Natural
 
 
@@ -40,9 +42,16 @@ class Layer:
         """Reshape (..., size) to (..., *shape)."""
         return x.reshape((*x.shape[:-1], *self.shape))
 
-    def with_linear(self, linear: Array) -> Layer:
-        natural = Natural(linear, self.natural.precision)
+    def part(self, select: Callable[[Array], Array]) -> Layer:
+        """The whole groups that `select` takes from the last axis."""
+        natural, value, mask = tree_map(select, (self.natural, self.value, self.mask))
+        return Layer(self.name, self.family, (natural.linear.shape[-1],), natural, value, mask)
+
+    def with_natural(self, natural: Natural) -> Layer:
         return Layer(self.name, self.family, self.shape, natural, self.value, self.mask)
+
+    def with_linear(self, linear: Array) -> Layer:
+        return self.with_natural(Natural(linear, self.natural.precision))
 
     def shifted(self, field: Array) -> Layer:
         """The same layer under an extra field."""
@@ -54,6 +63,14 @@ class Layer:
 
     def sample(self, key: Key, batch_shape: Shape) -> Array:
         return self.pinned(self.family.sample(key, self.natural, (*batch_shape, self.size)))
+
+    def mode(self, batch_shape: Shape) -> Array:
+        """The likeliest value of a discrete layer. Of tied states, it is the first."""
+        ops, linear = backend(self.natural.linear), self.natural.linear
+        states = ops.asarray(self.family.states, linear)
+        best = ops.xp.argmax((self.family.grouped(linear)[..., None, :] * states).sum(-1), axis=-1)
+        x = states[best].reshape(linear.shape)
+        return self.pinned(ops.xp.broadcast_to(x, (*batch_shape, self.size)))
 
     def score(self, x: Array) -> Array:
         """The layer's own term at `x`, shaped (...)."""
@@ -74,15 +91,24 @@ class Layer:
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Coupling:
-    """The term strength · left' weight right, between two layers.
+    """The term strength · left' weight right.
 
-    `strength` is shaped like the batch, or None for 1. It carries the host's scale and mask.
+    `strength` is shaped like the batch, or None for 1. It carries the host's scale and mask, and
+    the temperature. With a `pattern`, `weight` holds the entries of a sparse matrix.
+
+    A layer's coupling to itself links only different groups. As a matrix S it is symmetric, and
+    as a pattern it lists each pair once; the term is ½ x'Sx, so that the field is Sx.
     """
 
     left: str = field(metadata={"static": True})
     right: str = field(metadata={"static": True})
     weight: Array
     strength: Array | None = None
+    pattern: Pattern | None = field(default=None, metadata={"static": True})
+
+    @property
+    def is_self(self) -> bool:
+        return self.left == self.right
 
     def touches(self, name: str) -> bool:
         return name in (self.left, self.right)
@@ -91,15 +117,34 @@ class Coupling:
         return self.right if name == self.left else self.left
 
     def matrix_from(self, name: str) -> Array:
-        """The weight with a row for each unit of the layer `name`."""
-        return self.weight if name == self.left else self.weight.T
+        """The weight, written out, with a row for each unit of the layer `name`."""
+        if self.pattern is None:
+            return self.weight if name == self.left else self.weight.mT
+        matrix = self.pattern.dense(self.weight)
+        return matrix + matrix.mT if self.is_self else matrix if name == self.left else matrix.mT
+
+    def field_from(self, name: str, x: Array) -> Array:
+        """The field on the other end, when the layer `name` has the value `x`."""
+        if self.pattern is None:
+            return self.scaled(x @ self.matrix_from(name))
+        product = self.pattern.times(self.weight, x, transposed=name != self.left)
+        if self.is_self:
+            product = product + self.pattern.times(self.weight, x, transposed=True)
+        return self.scaled(product)
+
+    def self_score(self, x: Array) -> Array:
+        if self.pattern is None:
+            return 0.5 * (self.field_from(self.left, x) * x).sum(-1)
+        return (self.scaled(self.pattern.times(self.weight, x)) * x).sum(-1)
 
     def scaled(self, field: Array) -> Array:
         return field if self.strength is None else self.strength[..., None] * field
 
     def applied_to(self, layer: Layer, x: Array) -> Layer:
         """`layer` under the field of the other end, which has the value `x`."""
-        matrix = self.matrix_from(self.other(layer.name))
-        if self.strength is not None:
-            return layer.shifted(self.scaled(x @ matrix))
-        return layer.with_linear(backend(x).affine(x, matrix, layer.natural.linear))
+        other = self.other(layer.name)
+        if self.strength is not None or self.pattern is not None:
+            return layer.shifted(self.field_from(other, x))
+        return layer.with_linear(
+            backend(x).affine(x, self.matrix_from(other), layer.natural.linear)
+        )

@@ -51,24 +51,29 @@ def arrays_of(draws: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
     """The sites and the kernel's figures of anything that `to_arviz` takes."""
 
     def arrays(group: Any) -> dict[str, np.ndarray]:
-        return {name: x.transpose("chain", "draw", ...).values for name, x in group.data_vars.items()}
+        return {
+            name: x.transpose("chain", "draw", ...).values for name, x in group.data_vars.items()
+        }
 
     container = to_arviz(draws)
     has_stats = hasattr(container, "sample_stats")
     return arrays(container.posterior), arrays(container.sample_stats) if has_stats else {}
 
 
-def from_arrays(posterior: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) -> Any:
-    """Wrap arrays shaped (chain, draw, ...) without copying them."""
+def from_arrays(
+    posterior: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray], **attrs: Any
+) -> Any:
+    """Wrap arrays shaped (chain, draw, ...) without copying them. `attrs` go on the posterior."""
     import arviz  # slow to import, and training doesn't need it
 
     groups = {"posterior": dict(posterior), **({"sample_stats": dict(stats)} if stats else {})}
     with warnings.catch_warnings():
         # More chains than draws is usual here, and no sign of swapped axes.
         warnings.filterwarnings("ignore", "(?i).*(more chains|longer than draw).*")
-        if arviz.__version__.startswith("0."):
-            return arviz.from_dict(**groups)
-        return arviz.from_dict(groups)
+        is_old = arviz.__version__.startswith("0.")
+        container = arviz.from_dict(**groups) if is_old else arviz.from_dict(groups)
+    container.posterior.attrs.update(attrs)
+    return container
 
 
 def _from_numpyro(mcmc: Any) -> tuple[Any, Any]:
@@ -76,6 +81,7 @@ def _from_numpyro(mcmc: Any) -> tuple[Any, Any]:
         raise ValueError("This MCMC has no draws yet. Call its run method first.")
     fields = mcmc.get_extra_fields(group_by_chain=True)
     stats = {name: x for name, x in fields.items() if hasattr(x, "shape")}
+    stats |= fields.get("stats", {})
     return mcmc.get_samples(group_by_chain=True), stats
 
 
@@ -83,7 +89,9 @@ def _from_pyro(mcmc: Any) -> tuple[Any, Any]:
     if mcmc._samples is None:
         raise ValueError("This MCMC has no draws yet. Call its run method first.")
     chains = mcmc._diagnostics  # `mcmc.diagnostics()` would first take an ESS of every unit
-    stats = {"lp": np.array([chain["lp"] for chain in chains])} if "lp" in chains[0] else {}
+    stats = {
+        n: np.array([chain["stats"][n] for chain in chains]) for n in chains[0].get("stats", {})
+    }
     if any(chain.get("divergences") for chain in chains):
         steps = np.arange(mcmc.num_samples)
         stats["diverging"] = np.array([np.isin(steps, chain["divergences"]) for chain in chains])

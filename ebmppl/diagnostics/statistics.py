@@ -1,13 +1,19 @@
-"""R-hat and effective sample size for each unit, from ArviZ."""
+"""R-hat and effective sample size for each unit."""
 
 from __future__ import annotations
 
+import math
 import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
-_BLOCK_VALUES = 2**22
+from ebmppl.diagnostics.nested import nested_statistics
+
+_BLOCK_VALUES = 2**23
+_LARGE_SITE = 2**24
+"""Above this many values, ArviZ sees the means of short stretches of draws, not every draw."""
+_MIN_STRETCHES = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,18 +34,28 @@ class UnitStatistics:
         return ~np.isnan(self.ess)
 
 
-def unit_statistics(draws: np.ndarray) -> UnitStatistics:
-    """For finite draws shaped (chain, draw, ...), with at least 4 draws."""
+def unit_statistics(draws: np.ndarray, num_superchains: int | None = None) -> UnitStatistics:
+    """For finite draws shaped (chain, draw, ...), with at least 4 draws unless they are nested."""
     draws = draws.reshape((*draws.shape[:2], -1))
     low, high = draws.min(1), draws.max(1)
-    moves = (low != high).any(0)
-    stuck_apart = ~moves & (low.min(0) != high.max(0))
-    r_hat, ess = np.where(stuck_apart, np.inf, np.nan), np.where(stuck_apart, 0, np.nan)
-    units = np.flatnonzero(moves)
+    varies = low.min(0) != high.max(0)
+    moves = varies if num_superchains else (low != high).any(0)
+    r_hat, ess = np.where(varies, np.inf, np.nan), np.where(varies, 0, np.nan)
+    stretch = max(1, min(math.ceil(draws.size / _LARGE_SITE * 4), draws.shape[1] // _MIN_STRETCHES))
     step = max(1, _BLOCK_VALUES // draws[..., 0].size)
-    for first in range(0, len(units), step):
-        block = units[first : first + step]
-        r_hat[block], ess[block] = _from_arviz(np.moveaxis(draws[..., block], -1, 0))
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        for first in range(0, len(moves), step):
+            units = first + np.flatnonzero(moves[first : first + step])
+            if not len(units):
+                continue
+            if num_superchains:
+                r_hat[units], ess[units] = nested_statistics(draws[..., units], num_superchains)
+            elif draws.size > _LARGE_SITE:
+                block = draws[..., first : first + step]
+                r_hat[units], ess[units] = _from_stretches(block, units - first, stretch)
+            else:
+                r_hat[units], ess[units] = _from_arviz(np.moveaxis(draws[..., units], -1, 0))
     return UnitStatistics(r_hat, ess, (low != high).any(1))
 
 
@@ -48,12 +64,34 @@ def _from_arviz(units: np.ndarray) -> tuple[list[float], list[float]]:
     import arviz
 
     r_hats, sizes = [], []
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        for x in np.ascontiguousarray(units, dtype=np.float64):
-            # Ranks of two values are only a change of scale, and folding them leaves a constant.
-            is_binary = ((x == x.min()) | (x == x.max())).all()
-            halves = x if len(x) > 1 else x[0, : x.size // 2 * 2].reshape(2, -1)
-            r_hats.append(float(arviz.rhat(halves, method="split" if is_binary else "rank")))
-            sizes.append(float(arviz.ess(x, method="mean" if is_binary else "bulk")))
+    for x in np.ascontiguousarray(units, dtype=np.float64):
+        # Ranks of two values are only a change of scale, and folding them leaves a constant.
+        is_binary = ((x == x.min()) | (x == x.max())).all()
+        halves = x if len(x) > 1 else x[0, : x.size // 2 * 2].reshape(2, -1)
+        r_hats.append(float(arviz.rhat(halves, method="split" if is_binary else "rank")))
+        sizes.append(float(arviz.ess(x, method="mean" if is_binary else "bulk")))
     return r_hats, sizes
+
+
+def _from_stretches(
+    draws: np.ndarray, units: np.ndarray, stretch: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Split R-hat and the ESS of the mean, without ranks, for draws shaped (chain, draw, unit).
+
+    The stretches have the same grand mean as the draws, so ArviZ's error for it carries over.
+    """
+    import arviz
+
+    half = draws.shape[1] // (2 * stretch) * stretch
+    x: np.ndarray = draws[:, -2 * half :].astype(
+        np.float64 if draws.dtype == np.float64 else np.float32
+    )
+    x -= x[:, 0].mean(0)
+    x = x.reshape((2 * len(draws), half // stretch, stretch, -1))
+    means = x.mean(2, dtype=x.dtype)[..., units].astype(np.float64)
+    squares = np.einsum("cbsu,cbsu->cbu", x, x)[..., units].mean(1, dtype=np.float64) / stretch
+    within, between = (squares - means.mean(1) ** 2).mean(0), means.mean(1).var(0, ddof=1)
+    r_hat = np.sqrt((within + between) / (within * half / (half - 1)))
+    series = np.moveaxis(means.reshape((len(draws), -1, len(units))), -1, 0).copy()
+    sizes = np.array([float(arviz.ess(y, method="mean")) for y in series])
+    return r_hat, sizes * np.fmin((within + between) / series.var((1, 2)), 10 * stretch)

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from ebmppl.arrays import Array, Key, Shape, backend, compiled
-from ebmppl.density.families import Natural
-from ebmppl.density.target import Target, Values
+from ebmppl.density.path import broadened, spread
+from ebmppl.density.target import Batch, Target, Values
 
 Info = dict[str, Array]
-"""A step's figures, one for each copy of the model. "lp" is the unnormalized log density."""
+"""A step's figures, whose leading axes are the batch's. "lp" is the unnormalized log density."""
+Tune: TypeAlias = Any
+"""Whether a step may adapt the kernel's tuning: a bool, or a traced 0 or 1."""
+
+_START_SCALE = 1.0
 
 
 class ChainState(NamedTuple):
     values: Values
+    tuning: dict[str, Any]
+    """Step sizes and the like, for each copy. They cache nothing, so values can be swapped in."""
 
 
 class Kernel(ABC):
@@ -25,46 +30,80 @@ class Kernel(ABC):
     arrays with a `values` attribute, whose leading axes count the chains and the rows.
     """
 
-    def init(self, key: Key, target: Target, values: Values) -> Any:
-        return ChainState(values)
+    is_invariant: ClassVar[bool] = True
+    """Whether a step leaves the target's distribution as it is."""
 
     @abstractmethod
-    def step(self, key: Key, target: Target, state: Any) -> tuple[Any, Info]: ...
+    def init(self, target: Target, values: Values, data: Batch | None) -> Any:
+        """The state at `values`. `data` are the rows that the chains are to be compared with."""
+
+    @abstractmethod
+    def step(self, key: Key, target: Target, state: Any, tune: Tune) -> tuple[Any, Info]: ...
 
 
-def start(key: Key, target: Target, kernel: Kernel, batch_shape: Shape, given: Values) -> Any:
-    """The first state of chains that start from the `given` layers.
+class PlainKernel(Kernel):
+    """A kernel whose state is a `ChainState`, so that it can be tempered."""
+
+    def init(self, target: Target, values: Values, data: Batch | None) -> ChainState:
+        return ChainState(values, {})
+
+    @abstractmethod
+    def reversed(self) -> PlainKernel:
+        """The kernel T̃ with p(x) T(x → y) = p(y) T̃(y → x), at the same tuning."""
+
+
+def batch_shape_of(values: Values) -> Shape:
+    return tuple(next(iter(values.values())).shape[:-1])
+
+
+def first_values(key: Key, target: Target, batch_shape: Shape, given: Values) -> Values:
+    """Where chains start, with the layers in `given` at those values.
 
     The other layers are drawn from their conditionals; were they left at random, the first sweep
     would redraw the given ones from that noise. With nothing given, discrete layers start
     uniformly at random, so that chains are spread widely enough for R-hat to see separate modes.
     """
-    ops = backend(key)
-    init_key, *keys = ops.split(key, 1 + len(target.layers))
+    ops, guesses = backend(key), {} if target.remainder is None else target.remainder.guesses
     values = {
         name: target[name].pinned(ops.xp.broadcast_to(x, (*batch_shape, target[name].size)))
         for name, x in given.items()
     }
-    for layer in target.layers:
+    for layer, layer_key in zip(target.layers, ops.split(key, len(target.layers)), strict=True):
         if layer.name not in given:
-            if given:
-                layer = target.with_fields(layer, values)
-            elif layer.family.states is not None:
-                layer = replace(layer, natural=Natural(ops.xp.zeros_like(layer.natural.linear)))
-            values[layer.name] = layer.sample(keys.pop(), batch_shape)
-    return kernel.init(init_key, target, values)
+            if layer.name in guesses:
+                layer = layer.with_natural(guesses[layer.name])
+            elif given:
+                layer = spread(target.conditional(layer.name, values), _START_SCALE)
+            else:
+                layer = broadened(layer, _START_SCALE)
+            values[layer.name] = layer.sample(layer_key, batch_shape)
+    return values
 
 
-def advance(key: Key, target: Target, kernel: Kernel, state: Any, count: Any) -> tuple[Key, Any]:
+def start(
+    key: Key,
+    target: Target,
+    kernel: Kernel,
+    batch_shape: Shape,
+    given: Values,
+    data: Batch | None = None,
+) -> Any:
+    return kernel.init(target, first_values(key, target, batch_shape, given), data)
+
+
+def advance(
+    key: Key, target: Target, kernel: Kernel, state: Any, count: Any, tune: bool
+) -> tuple[Key, Any]:
     """Take `count` steps. Returns the key to go on with, and the state."""
     ops = backend(key)
 
     def step(_: Any, carry: tuple[Key, Any]) -> tuple[Key, Any]:
         key, step_key = ops.split(carry[0])
-        return key, kernel.step(step_key, target, carry[1])[0]
+        return key, kernel.step(step_key, target, carry[1], tune)[0]
 
     return ops.loop(count, step, (key, state))
 
 
+compiled_first_values = compiled("batch_shape")(first_values)
 compiled_start = compiled("kernel", "batch_shape")(start)
-compiled_advance = compiled("kernel")(advance)
+compiled_advance = compiled("kernel", "tune")(advance)

@@ -38,15 +38,17 @@ def collect(
     state: Any,
     schedule: Schedule,
     sites: tuple[str, ...],
+    to_site: Callable[[str, Array], Array],
     report: Callable[[int], object],
 ) -> tuple[Arrays, Arrays]:
     """Return the draws of `sites` and the kernel's figures, all shaped (chain, draw, ...).
 
-    `report` is called with the number of steps taken since its last call.
+    `to_site` turns a layer's flat values into its site's. `report` is called with the number of
+    steps taken since its last call.
     """
     for done in range(0, schedule.num_skipped, _CHUNK_STEPS):
         count = min(_CHUNK_STEPS, schedule.num_skipped - done)
-        key, state = compiled_advance(key, target, kernel, state, count)
+        key, state = compiled_advance(key, target, kernel, state, count, tune=True)
         target.ops.to_numpy(state.values[target.names[0]][0])  # wait, so that progress is true
         report(count)
 
@@ -55,11 +57,11 @@ def collect(
     for done, (values, info) in _chunks(key, target, kernel, state, schedule, sites):
         for name, chunk in values.items():
             dtype = None if target[name].family.states is None else DISCRETE_DTYPE
-            _store(draws, name, chunk, done, schedule.num_draws, dtype)
+            _store(draws, name, to_site(name, chunk), done, schedule.num_draws, dtype)
         for name, chunk in info.items():
             _store(stats, name, chunk, done, schedule.num_draws, None)
         report(min(len(info["lp"]), schedule.num_draws - done) * schedule.thinning)
-    return {name: target[name].unflattened(draws[name]) for name in sites}, stats
+    return {name: draws[name] for name in sites}, stats
 
 
 def _chunks(
@@ -92,9 +94,9 @@ def _draw(
     def draw(carry: tuple[Key, Any]) -> tuple[tuple[Key, Any], Any]:
         key, state = carry
         if thinning > 1:
-            key, state = advance(key, target, kernel, state, thinning - 1)
+            key, state = advance(key, target, kernel, state, thinning - 1, tune=False)
         key, step_key = ops.split(key)
-        state, info = kernel.step(step_key, target, state)
+        state, info = kernel.step(step_key, target, state, False)
         lp = info["lp"].reshape((len(info["lp"]), -1)).sum(-1)  # over the rows
         values = {name: narrowed(name, state.values[name]) for name in sites}
         return (key, state), (values, {**info, "lp": lp})

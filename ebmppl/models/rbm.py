@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ebmppl.arrays import Array
+from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_count
 from ebmppl.ppl.host import Host, default_float
 from ebmppl.ppl.primitives import couple, data_plate
@@ -37,6 +38,6 @@ class RBM:
         b = host.param("b", host.ops.xp.zeros(self.num_visible))
         c = host.param("c", host.ops.xp.zeros(self.num_hidden))
         with data_plate(host, v):
-            v = host.bernoulli_layer("v", b, obs=v)
-            h = host.bernoulli_layer("h", c)
+            v = host.layer("v", Bernoulli(), b, obs=v)
+            h = host.layer("h", Bernoulli(), c)
             couple(host, "vh", v, W, h)

@@ -10,8 +10,22 @@ except ModuleNotFoundError as error:
 from ebmppl.numpyro import models
 from ebmppl.numpyro.distributions import OneHot, Spin
 from ebmppl.numpyro.host import HOST as _HOST
-from ebmppl.numpyro.kernels import BlockGibbs
-from ebmppl.numpyro.objectives import ContrastiveDivergence, ExactLikelihood, PersistentCD
+from ebmppl.numpyro.kernels import (
+    BlockGibbs,
+    CustomKernel,
+    DiscreteLangevin,
+    FastWeights,
+    GibbsWithGradients,
+    Herding,
+    ParallelTempering,
+    TemperedTransitions,
+)
+from ebmppl.numpyro.objectives import (
+    ContrastiveDivergence,
+    ExactLikelihood,
+    FastPersistentCD,
+    PersistentCD,
+)
 from ebmppl.ppl import binarize as _binarize
 from ebmppl.ppl import binding as _binding
 from ebmppl.ppl import codes as _codes
@@ -20,6 +34,7 @@ from ebmppl.ppl import fit as _fit
 from ebmppl.ppl import primitives as _primitives
 from ebmppl.ppl import run_chains as _run_chains
 from ebmppl.ppl import scoring as _scoring
+from ebmppl.ppl.edge_list import EdgeList
 from ebmppl.ppl.host import bind as _bind
 
 couple = _bind(_HOST, _primitives.couple)
@@ -40,10 +55,19 @@ log_likelihood = _bind(_HOST, _scoring.log_likelihood)
 __all__ = [
     "BlockGibbs",
     "ContrastiveDivergence",
+    "CustomKernel",
+    "DiscreteLangevin",
+    "EdgeList",
     "ExactLikelihood",
+    "FastPersistentCD",
+    "FastWeights",
+    "GibbsWithGradients",
+    "Herding",
     "OneHot",
+    "ParallelTempering",
     "PersistentCD",
     "Spin",
+    "TemperedTransitions",
     "binarize",
     "clamp",
     "couple",

@@ -15,9 +15,10 @@ from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
 from ebmppl.arrays import Array, Backend, Key, Shape, jax_backend
-from ebmppl.density.families import Bernoulli
+from ebmppl.density.families import Bernoulli, Family
 from ebmppl.numpyro import messages
 from ebmppl.numpyro.optimizers import NumPyroOptimizer
+from ebmppl.ppl.codecs import Index
 from ebmppl.ppl.host import UNTRACEABLE, Description, Hook, Host, Message, Optimizer
 
 
@@ -37,8 +38,9 @@ class NumPyroHost:
     def param(self, name: str, init: Array | Callable[[Key], Array]) -> Array:
         return numpyro.param(name, init)
 
-    def bernoulli_layer(self, name: str, logits: Array, obs: Array | None = None) -> Array:
-        return numpyro.sample(name, dist.Bernoulli(logits=logits).to_event(1), obs=obs)
+    def layer(self, name: str, family: Family, logits: Array, obs: Array | None = None) -> Array:
+        units = messages.distribution(family, logits)
+        return numpyro.sample(name, units.to_event(len(units.batch_shape)), obs=obs)
 
     def plate(self, name: str, size: int) -> AbstractContextManager[Any]:
         return numpyro.plate(name, size)
@@ -80,11 +82,16 @@ class NumPyroHost:
         return messages.describe(message, earlier)
 
     def stand_in(self, description: Description) -> Array:
+        if description.codec is not None:
+            return description.codec.to_site(jnp.zeros(description.layer_shape))
         is_integer = description.declared and isinstance(description.declared.family, Bernoulli)
         return np.broadcast_to(np.ones((), np.int32 if is_integer else float), description.shape)
 
+    def draw(self, distribution: Any, count: int) -> Array:
+        return distribution.sample(jax.random.key(0), (count,))
+
     def site_value(self, value: Any, description: Description) -> Array:
-        return jnp.array(value)
+        return jnp.array(value, jnp.int32 if isinstance(description.codec, Index) else None)
 
     def initial_value(self, message: Message, use_store: bool) -> tuple[Any, bool]:
         return message["fn"](*message["args"], **message["kwargs"]), False
@@ -115,8 +122,8 @@ class NumPyroHost:
     def optimizer(self, optimizer: Any) -> Optimizer:
         return NumPyroOptimizer(optimizer)
 
-    def adam(self, step_sizes: np.ndarray) -> Optimizer:
-        return NumPyroOptimizer(numpyro.optim.Adam(jnp.asarray(step_sizes).__getitem__))
+    def adam(self, step_sizes: np.ndarray, momentum: float) -> Optimizer:
+        return NumPyroOptimizer(numpyro.optim.Adam(jnp.asarray(step_sizes).__getitem__, momentum))
 
     def unvalidated(self) -> AbstractContextManager[Any]:
         return numpyro.validation_enabled(False)

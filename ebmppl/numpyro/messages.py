@@ -9,10 +9,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions.distribution import Unit
+from numpyro.distributions.transforms import biject_to
 
 from ebmppl.arrays import Array, Shape
 from ebmppl.density import families
 from ebmppl.numpyro.distributions import OneHot, Spin
+from ebmppl.ppl.codecs import Bijection, Codec, Index
 from ebmppl.ppl.host import Declared, Description, Message
 
 
@@ -37,14 +39,20 @@ def describe(message: Message, earlier: Mapping[str, Message]) -> Description:
     factors = [] if scale is None else [scale / row_weight]
     factors += [jnp.asarray(mask, float) for mask in masks]
     label = type(base).__name__.removesuffix("Logits").removesuffix("Probs")
+    declared = None if masks_units else _declared(base)
+    is_factor = isinstance(base, Unit)
+    support = None if declared or is_factor else _support(outer)
     return Description(
         label=f"{label} with a mask on its units" if masks_units else label,
-        declared=None if masks_units else _declared(base),
+        declared=declared,
+        codec=None if support is None else _codec(base, support),
+        support=None if masks_units else support,
+        plates=frozenset(frame.name for frame in message["cond_indep_stack"]),
         batch_shape=(*message["kwargs"].get("sample_shape", ()), *outer.batch_shape),
         event_shape=tuple(outer.event_shape),
         strength=_product(factors),
         row_weight=row_weight,
-        is_factor=isinstance(base, Unit),
+        is_factor=is_factor,
     )
 
 
@@ -70,6 +78,30 @@ def _declared(fn: Any) -> Declared | None:
     if type(fn) is OneHot:
         return Declared(fn.family, fn.logits)
     return None
+
+
+def _support(fn: Any) -> Any | None:
+    try:
+        return None if dist.constraints.is_dependent(fn.support) else fn.support
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _codec(base: Any, support: Any) -> Codec | None:
+    if isinstance(base, dist.CategoricalLogits | dist.CategoricalProbs):
+        return Index(base.probs.shape[-1])
+    try:
+        if isinstance(base, dist.Delta) or support.is_discrete:
+            return None
+        return Bijection(biject_to(support), support)
+    except NotImplementedError:
+        return None
+
+
+def distribution(family: families.Family, logits: Array) -> Any:
+    if isinstance(family, families.OneHot):
+        return OneHot(logits, family.allow_off)
+    return Spin(logits) if isinstance(family, families.Spin) else dist.Bernoulli(logits=logits)
 
 
 def _product(factors: list[Any]) -> Array | None:

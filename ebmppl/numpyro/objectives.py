@@ -35,6 +35,7 @@ class _Guide:
         with HOST.hidden():
             declaration = reader.assemble(reader.record((args, kwargs), seed=key))
         objective._check(declaration)
+        reader.check_rows(declaration)
         if objective.is_persistent:
             state = objective._objective.init(HOST.ops.key(key), declaration.batch)
             numpyro.primitives.mutable(_CHAINS, state)
@@ -96,6 +97,10 @@ class ContrastiveDivergence(losses.ContrastiveDivergence, NumPyroLoss):
 
 class PersistentCD(losses.PersistentCD, NumPyroLoss):
     __doc__ = losses.PersistentCD.__doc__
+
+
+class FastPersistentCD(losses.FastPersistentCD, NumPyroLoss):
+    __doc__ = losses.FastPersistentCD.__doc__
 
 
 class ExactLikelihood(losses.ExactLikelihood, NumPyroLoss):

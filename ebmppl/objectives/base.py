@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from ebmppl.arrays import Array, Key, detached
+from ebmppl.density import exact
 from ebmppl.density.target import Batch, Values
-from ebmppl.partition import exact
 
 _MAX_HIDDEN_BITS = 14
 """Coupled hidden layers are summed for every row at every step, so their limit is tighter."""
@@ -21,9 +21,9 @@ class Objective(ABC):
         plan = exact.plan(batch.posterior)
         if plan.num_states > 2**_MAX_HIDDEN_BITS:
             raise ValueError(
-                f"The hidden layers are coupled to each other, so each row of each step would sum "
-                f"over {plan}; the limit in training is 2^{_MAX_HIDDEN_BITS}. Make these layers "
-                "smaller, or couple hidden layers to visible ones only."
+                "The hidden units are coupled to each other, so each row of each step would sum "
+                f"over {plan}; the limit in training is 2^{_MAX_HIDDEN_BITS} states. Make these "
+                "layers smaller, or couple hidden layers to visible ones only."
             )
 
     def init(self, key: Key, batch: Batch) -> Any:

@@ -20,16 +20,18 @@ class ContrastiveDivergence(Objective):
     num_steps: int
 
     def check(self, batch: Batch) -> None:
-        if couplings := batch.posterior.couplings:
+        posterior = batch.posterior
+        coupled = [name for c in posterior.couplings for name in (c.left, c.right)]
+        if tangled := dict.fromkeys([*coupled, *posterior.non_conjugate]):
             raise ValueError(
                 "ContrastiveDivergence starts its chains from exact draws of the hidden layers, "
-                f"but {quoted([couplings[0].left, couplings[0].right])} are coupled to each "
-                "other. Use PersistentCD or ExactLikelihood."
+                f"but the units of {quoted(tangled)} are coupled to each other. Use PersistentCD "
+                "or ExactLikelihood."
             )
 
     def negative_phase(self, key: Key, batch: Batch, state: None) -> tuple[Array, Any]:
         start_key, key = backend(key).split(key)
         model = detached(batch.model)
         chains = start(start_key, model, self.kernel, batch.rows, detached(batch.visible))
-        _, chains = advance(key, model, self.kernel, chains, self.num_steps)
+        _, chains = advance(key, model, self.kernel, chains, self.num_steps, tune=False)
         return fantasy_log_mass(batch, chains.values), None

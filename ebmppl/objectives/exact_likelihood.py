@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebmppl.arrays import Array, Key
+from ebmppl.density import exact
 from ebmppl.density.target import Batch
 from ebmppl.objectives.base import Objective
-from ebmppl.partition import exact
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,15 @@ from dataclasses import replace
 import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.density import exact
 from ebmppl.density.families import Natural
 from ebmppl.density.target import Batch, Target, total
 from ebmppl.density.terms import Layer
-from ebmppl.partition import exact
 
 _GRID = np.arange(-10.0, 11.0)
 """Quadrature points for a Normal unit, in standard deviations about its expected value."""
+_WIDE_GRID = np.arange(-48.0, 49.0) / 8
+"""The same where its conditional is unknown, in the data's deviations about the value seen."""
 
 
 def pseudo_log_likelihood(key: Key, batch: Batch, budget: int) -> Array:
@@ -26,14 +28,18 @@ def pseudo_log_likelihood(key: Key, batch: Batch, budget: int) -> Array:
     The units are evenly spaced from a random start, so with a large budget it is exact.
     """
     posterior = batch.posterior
-    cost = math.prod(batch.rows) * exact.cost(posterior)
     layers = [layer for layer in batch.model.layers if layer.name in batch.visible]
+    is_sparse = any(c.pattern is not None and not c.is_self for c in batch.model.couplings)
+    is_direct = is_sparse or batch.model.remainder is not None
+    cost = math.prod(batch.rows) * (exact.cost(posterior) + is_direct * batch.model.size)
     terms = []
     for layer, layer_key in zip(layers, backend(key).split(key, len(layers)), strict=True):
-        num_values = len(_GRID if layer.family.states is None else layer.family.states)
+        grid = _WIDE_GRID if is_direct else _GRID
+        num_values = len(grid if layer.family.states is None else layer.family.states)
         count = min(layer.num_groups, max(1, budget // (cost * num_values)))
         units = _choose_units(layer_key, batch, layer, count)
-        terms.append(layer.num_groups * _log_conditionals(batch, posterior, layer, units).mean(0))
+        each = (_by_evaluation if is_direct else _by_fields)(batch, posterior, layer, units)
+        terms.append(layer.num_groups * each.mean(0))
     return total(terms)
 
 
@@ -45,7 +51,7 @@ def _choose_units(key: Key, batch: Batch, layer: Layer, count: int) -> Array:
     return ((first + steps) % groups)[..., None] * group_size + ops.asarray(np.arange(group_size))
 
 
-def _log_conditionals(batch: Batch, posterior: Target, layer: Layer, units: Array) -> Array:
+def _by_fields(batch: Batch, posterior: Target, layer: Layer, units: Array) -> Array:
     """log p(group | the rest of the row) for the chosen groups, shaped (count, *rows)."""
     model, ops = batch.model, batch.model.ops
 
@@ -74,3 +80,21 @@ def _log_conditionals(batch: Batch, posterior: Target, layer: Layer, units: Arra
             changed = changed.with_layers([changed[other].shifted(field)])
     unchanged = replace(posterior, offset=ops.xp.zeros_like(posterior.offset))
     return exact.log_mass(unchanged) - ops.logsumexp(exact.log_mass(changed), 0) - log_step
+
+
+def _by_evaluation(batch: Batch, posterior: Target, layer: Layer, units: Array) -> Array:
+    """The same, from the free energy of each changed row."""
+    ops, x = batch.model.ops, batch.visible[layer.name]
+    xp, family = ops.xp, layer.family
+    is_chosen = xp.arange(layer.size) // family.group_size == units[..., :1] // family.group_size
+    spread = (-1, *(1,) * units.ndim)
+    if family.states is not None:
+        tiled = np.tile(family.states, layer.num_groups)
+        values, log_step = ops.asarray(tiled, x).reshape((*spread[:-1], layer.size)), 0.0
+    else:
+        scale = xp.std(x.reshape((-1, layer.size)), axis=0)
+        scale = xp.where(scale > 0, scale, 1.0)
+        values = x + scale * ops.asarray(_WIDE_GRID, x).reshape(spread)
+        log_step = xp.log(scale * float(_WIDE_GRID[1] - _WIDE_GRID[0]))[units[..., 0]]
+    changed = batch.model.given(batch.visible | {layer.name: xp.where(is_chosen, values, x)})
+    return exact.log_mass(posterior) - ops.logsumexp(exact.log_mass(changed), 0) - log_step

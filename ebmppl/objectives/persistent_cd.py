@@ -25,9 +25,9 @@ class PersistentCD(Objective):
     def check(self, batch: Batch) -> None:
         if batch.has_covariates:
             raise ValueError(
-                "PersistentCD keeps one set of chains for all rows, but this model differs from "
-                "row to row: it has covariates (arguments not passed unchanged as obs=), or a "
-                "mask or clamp for each row. Use ContrastiveDivergence or ExactLikelihood."
+                f"{type(self).__name__} has one set of chains for all rows, but the model differs "
+                "from row to row: it has covariates (arguments not passed unchanged as obs=), or "
+                "a mask or clamp for each row. Use ContrastiveDivergence or ExactLikelihood."
             )
         super().check(batch)
 
@@ -36,8 +36,9 @@ class PersistentCD(Objective):
         batch = detached(batch)
         rows = backend(key).asarray(np.arange(self.num_chains) % math.prod(batch.rows))
         given = {name: x.reshape((-1, x.shape[-1]))[rows] for name, x in batch.visible.items()}
-        return compiled_start(key, batch.model, self.kernel, (self.num_chains,), given)
+        return compiled_start(key, batch.model, self.kernel, (self.num_chains,), given, batch)
 
     def negative_phase(self, key: Key, batch: Batch, state: Any) -> tuple[Array, Any]:
-        _, state = advance(key, detached(batch.model), self.kernel, state, self.num_steps)
+        model = detached(batch.model)
+        _, state = advance(key, model, self.kernel, state, self.num_steps, tune=True)
         return fantasy_log_mass(batch, state.values).mean(), state

@@ -10,13 +10,13 @@ import numpy as np
 from scipy.special import logsumexp
 
 from ebmppl.arrays import Array, Key, Shape, backend, compiled
+from ebmppl.density.exact import log_mass
 from ebmppl.density.families import Moments
 from ebmppl.density.graph import heaviest_independent_set
 from ebmppl.density.path import between
 from ebmppl.density.target import Target, Values
-from ebmppl.kernels.base import compiled_advance, compiled_start
-from ebmppl.kernels.block_gibbs import BlockGibbs
-from ebmppl.partition.exact import log_mass
+from ebmppl.kernels.base import ChainState, compiled_advance, compiled_start
+from ebmppl.kernels.sweeps import BlockGibbs
 
 _CHUNK_RUNGS = 200
 """Rungs between two reports of progress. Their increments are added up in float64."""
@@ -57,16 +57,18 @@ def anneal(
     rungs climbed since its last call.
     """
     ops = backend(key)
-    key, start_key = ops.split(key)
+    key, start_key, pilot_key = ops.split(key, 3)
     batch_shape = (num_chains, *target.batch_shape)
     summed = heaviest_independent_set(target, {x.name: x.size for x in target.layers})
     kept = tuple(name for name in target.names if name not in summed)
-    values = _draw(start_key, reference, kept, batch_shape)
+    # Step sizes come from chains of their own: tuning on the runs themselves would bias them.
+    tuning = {} if target.remainder is None else _pilot(pilot_key, target, batch_shape).tuning
+    state = ChainState(_draw(start_key, reference, kept, batch_shape), tuning)
     betas, log_weights = np.linspace(0, 1, num_temperatures), np.zeros(batch_shape)
     for done in range(0, num_temperatures - 1, _CHUNK_RUNGS):
         count = min(_CHUNK_RUNGS, num_temperatures - 1 - done)
         rungs = ops.asarray(np.resize(betas[done:], _CHUNK_RUNGS + 1), target.offset)
-        key, values, gained = _climb(key, reference, target, values, rungs, count, batch_shape)
+        key, state, gained = _climb(key, reference, target, state, rungs, count, batch_shape)
         log_weights += ops.to_numpy(gained)
         report(count)
     return Weights(log_weights)
@@ -74,11 +76,16 @@ def anneal(
 
 def pilot_moments(key: Key, target: Target, batch_shape: Shape) -> dict[str, Moments]:
     """The moments, over the first axis, of Gibbs chains after a short run on `target`."""
-    ops, kernel = backend(key), BlockGibbs()
-    key, start_key = ops.split(key)
-    state = compiled_start(start_key, target, kernel, batch_shape, {})
-    _, state = compiled_advance(key, target, kernel, state, _PILOT_SWEEPS)
-    return {name: Moments.of(ops.to_numpy(x)) for name, x in state.values.items()}
+    if not target.layers:
+        return {}
+    values = _pilot(key, target, batch_shape).values
+    return {name: Moments.of(target.ops.to_numpy(x)) for name, x in values.items()}
+
+
+def _pilot(key: Key, target: Target, batch_shape: Shape) -> ChainState:
+    key, start_key = backend(key).split(key)
+    state = compiled_start(start_key, target, BlockGibbs(), batch_shape, {})
+    return compiled_advance(key, target, BlockGibbs(), state, _PILOT_SWEEPS, tune=True)[1]
 
 
 @compiled("names", "batch_shape")
@@ -92,28 +99,28 @@ def _climb(
     key: Key,
     reference: Target,
     target: Target,
-    values: Values,
+    state: ChainState,
     betas: Array,
     count: Any,
     batch_shape: Shape,
-) -> tuple[Key, Values, Array]:
-    """Climb `count` rungs. `values` holds the layers that are not summed out of the weights."""
+) -> tuple[Key, ChainState, Array]:
+    """Climb `count` rungs. `state` holds the layers that are not summed out of the weights."""
     ops = backend(key)
 
-    def climb_one(i: Any, carry: tuple[Key, Values, Array]) -> tuple[Key, Values, Array]:
-        key, values, gained = carry
-        key, summed_key, *keys = ops.split(key, 2 + len(values))
+    def climb_one(i: Any, carry: tuple[Key, ChainState, Array]) -> tuple[Key, ChainState, Array]:
+        key, state, gained = carry
+        key, summed_key, kept_key = ops.split(key, 3)
         # Fixing the kept layers commutes with moving along the path, so one set of matmuls
         # serves both rungs' masses and the draw that follows.
-        ends = reference.given(values), target.given(values)
+        ends = reference.given(state.values), target.given(state.values)
         below, above = between(*ends, betas[i]), between(*ends, betas[i + 1])
-        gained = gained + (log_mass(above) - log_mass(below))
-        state = {**values, **_draw(summed_key, above, above.names, batch_shape)}
-        rung = between(reference, target, betas[i + 1])
-        for layer in rung.layers:
-            if layer.name in values:
-                state[layer.name] = rung.with_fields(layer, state).sample(keys.pop(), batch_shape)
-        return key, {name: state[name] for name in values}, gained
+        mass = log_mass(above)
+        gained = gained + ops.xp.where(mass == -math.inf, mass, mass - log_mass(below))
+        if state.values:
+            rung = between(reference, target, betas[i + 1])
+            rung = rung.given(above.sample(summed_key, batch_shape))
+            state, _ = BlockGibbs().step(kept_key, rung, state, False)
+        return key, state, gained
 
     zero = ops.asarray(np.zeros(batch_shape), target.offset)
-    return ops.loop(count, climb_one, (key, values, zero))
+    return ops.loop(count, climb_one, (key, state, zero))

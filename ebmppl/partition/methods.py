@@ -9,11 +9,12 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ebmppl.arrays import Key, backend, compiled
+from ebmppl.density import exact
 from ebmppl.density.families import Moments
 from ebmppl.density.path import matched_reference
 from ebmppl.density.target import Batch, Target
 from ebmppl.errors import check_choice, check_count, warn
-from ebmppl.partition import ais, exact
+from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
 
 _MIN_EFFECTIVE_SHARE = 0.1
@@ -92,7 +93,7 @@ def _anneal(blocks: Sequence[Target], settings: Settings, data: DataSummary | No
 
 
 def _parts(target: Target, num_chains: int) -> Iterator[Target]:
-    if len(target.batch_shape) != 1:
+    if len(target.batch_shape) != 1 or target.remainder is not None:
         yield target
         return
     step = max(1, _MAX_STATE_VALUES // (num_chains * target.size))

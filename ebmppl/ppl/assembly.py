@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from ebmppl.arrays import Array, Shape, backend, tree_map
+import numpy as np
+
+from ebmppl.arrays import Array, Shape, backend
+from ebmppl.density.families import Natural
+from ebmppl.density.self_coupling import normal_form
 from ebmppl.density.target import Batch, Target, total
 from ebmppl.density.terms import Coupling, Layer
+from ebmppl.ppl import site_terms
 from ebmppl.ppl.host import default_float
 from ebmppl.ppl.layout import find_layout
-from ebmppl.ppl.recording import Pairing, Recording, Site
+from ebmppl.ppl.recording import Recording, Site
+from ebmppl.ppl.replay import remainder_of
 from ebmppl.ppl.roles import Roles
 
 
@@ -28,6 +36,14 @@ class Declaration:
     def target(self) -> Target:
         return self.batch.model
 
+    def with_target(self, target: Target) -> Declaration:
+        return replace(self, batch=replace(self.batch, model=target))
+
+    def to_site(self, name: str, x: Array) -> Array:
+        """A site's value, from its layer's flat one."""
+        codec, x = self.recording.sites[name].about.codec, self.target[name].unflattened(x)
+        return x if codec is None else codec.to_site(x)
+
 
 def assemble(recording: Recording, roles: Roles) -> Declaration:
     """The same density as the host's trace gives, term for term."""
@@ -35,30 +51,36 @@ def assemble(recording: Recording, roles: Roles) -> Declaration:
     rows, row_weight = find_layout(recording, roles)
     ops, zero = recording.host.ops, _zero(recording)
     layers: dict[str, Layer] = {}
-    per_row, priors, couplings = [zero], [zero], []
+    per_row, priors = [zero], [zero]
     for name in roles.layers:
-        layers[name], constant = _layer(recording.sites[name], len(rows), zero)
+        layers[name], constant = _layer(recording.sites[name], name in roles.dependents, rows, zero)
         per_row.append(constant)
+    pairs = []
     for site in recording.sites.values():
+        if site.name in roles.dependents or site.name in layers:
+            continue
         if site.pairing and any(x.source in layers for x in site.pairing.operands):
-            couplings += _couple(site.pairing, _strength(site, zero), layers, zero)
-        elif site.name not in layers:
-            term = _constant(site, zero)
-            if rows and site.about.batch_shape[: len(rows)] == rows:
-                per_row.append(term.reshape((*rows, -1)).sum(-1))
-            else:
-                (priors if rows else per_row).append(term.sum())
+            pairs.append(site)
+        elif rows and site.about.batch_shape[: len(rows)] == rows:
+            per_row.append(site_terms.log_prob(site, zero).reshape((*rows, -1)).sum(-1))
+        else:
+            (priors if rows else per_row).append(site_terms.log_prob(site, zero).sum())
+    couplings, constants = _coupled(pairs, layers, zero)
 
-    target = Target(tuple(layers.values()), tuple(couplings), zero)
+    target = Target(tuple(layers.values()), couplings, zero)
     has_covariates = roles.has_covariates or bool(target.batch_shape)
-    offset = total(per_row + priors)
-    if roles.visible and not has_covariates:
+    are_rows_alike = bool(roles.visible) and not has_covariates
+    offset = total(per_row + constants + priors)
+    if are_rows_alike:
         offset = offset.reshape((-1,))[0]  # the plate only repeated it
+    rest = (
+        remainder_of(recording, roles, layers, rows, are_rows_alike) if roles.dependents else None
+    )
     visible = {
         name: layers[name].flattened(ops.asarray(recording.sites[name].value, zero))
         for name in roles.visible
     }
-    batch = Batch(replace(target, offset=offset), visible, has_covariates)
+    batch = Batch(replace(target, offset=offset, remainder=rest), visible, has_covariates)
     return Declaration(recording, batch, rows, row_weight, total(priors))
 
 
@@ -70,67 +92,48 @@ def _zero(recording: Recording) -> Array:
     floats = [
         x for x in arrays if ops.xp.isdtype(x.dtype, "real floating") and x.dtype.itemsize >= 4
     ]
-    widest = (
-        max(floats, key=lambda x: x.dtype.itemsize) if floats else default_float(recording.host)
-    )
-    return ops.asarray(0, widest)
+    widest = max(floats, key=lambda x: x.dtype.itemsize, default=None)
+    return ops.asarray(0, default_float(recording.host) if widest is None else widest)
 
 
-def _strength(site: Site, like: Array) -> Array | None:
-    strength = site.about.strength
-    return None if strength is None else backend(like).asarray(strength, like)
+def _layer(site: Site, is_dependent: bool, rows: Shape, like: Array) -> tuple[Layer, Array]:
+    """The site's layer, and the constant that normalizes its own distribution.
 
-
-def _flat(x: Array, shape: Shape, like: Array) -> Array:
-    """Broadcast to (..., *shape) and flatten to (..., size), with no leading axis of length 1."""
-    ops = backend(like)
-    x = ops.asarray(x, like)
-    if x.ndim == 1 and tuple(x.shape) == shape:
-        return x
-    leading = tuple(x.shape[: max(x.ndim - len(shape), 0)])
-    x = ops.xp.broadcast_to(x, (*leading, *shape))
-    while leading[:1] == (1,):
-        leading = leading[1:]
-    return x.reshape((*leading, -1))
-
-
-def _layer(site: Site, num_row_axes: int, like: Array) -> tuple[Layer, Array]:
-    """The site's layer, and the constant that normalizes its own distribution."""
-    assert site.about.declared is not None
-    xp, shape = backend(like).xp, site.shape[num_row_axes:]
-    family, *parameters = site.about.declared
-    natural = family.natural(*tree_map(lambda x: _flat(x, shape, like), parameters))
-    constant = -family.log_normalizer(natural).sum(-1)
-    if (strength := _strength(site, like)) is not None:
-        natural, constant = (
-            tree_map(lambda x: strength[..., None] * x, natural),
-            strength * constant,
-        )
+    If that distribution is in the remainder, the layer's own term is 0.
+    """
+    ops, family, shape = backend(like), site.about.family, site.about.layer_shape[len(rows) :]
+    assert family is not None
+    if is_dependent:
+        zeros, constant = ops.asarray(np.zeros(math.prod(shape)), like), like
+        natural = Natural(zeros, zeros if family.states is None else None)
+    else:
+        natural, constant = site_terms.natural(site, rows, like)
     if site.partial is None:
         return Layer(site.name, family, shape, natural), constant
-    partial = _flat(site.partial, shape, like)
-    mask = ~xp.isnan(partial)
-    return Layer(site.name, family, shape, natural, xp.where(mask, partial, 0.0), mask), constant
+    partial = site_terms.flat(site.partial, shape, like)
+    mask = ~ops.xp.isnan(partial)
+    return Layer(
+        site.name, family, shape, natural, ops.xp.where(mask, partial, 0.0), mask
+    ), constant
 
 
-def _couple(
-    pairing: Pairing, strength: Array | None, layers: dict[str, Layer], like: Array
-) -> list[Coupling]:
-    """The coupling of two layers; or none, with a fixed operand folded into the other's bias."""
-    ops = backend(like)
-    left, right = (x.source if x.source in layers else "" for x in pairing.operands)
-    coupling = Coupling(left, right, ops.asarray(pairing.weight, like), strength)
-    if left and right:
-        return [coupling]
-    fixed, name = (pairing.right, left) if left else (pairing.left, right)
-    layers[name] = coupling.applied_to(layers[name], ops.asarray(fixed.value, like))
-    return []
-
-
-def _constant(site: Site, like: Array) -> Array:
-    """The log-probability of a statement that no layer affects."""
-    term, strength = (
-        backend(like).asarray(site.distribution.log_prob(site.value), like),
-        _strength(site, like),
-    )
-    return term if strength is None else strength * term
+def _coupled(
+    sites: list[Site], layers: dict[str, Layer], like: Array
+) -> tuple[tuple[Coupling, ...], list[Array]]:
+    """The couplings, and any constants. What acts on single units is folded into `layers`."""
+    couplings, within, constants = [], defaultdict(list), []
+    for site in sites:
+        assert site.pairing is not None
+        left, right = (x.source if x.source in layers else "" for x in site.pairing.operands)
+        if not (left and right):
+            field = site_terms.field(site, bool(left), like)
+            layers[left or right] = layers[left or right].shifted(field)
+        elif left == right:
+            within[left].append(site_terms.coupling(site, left, right, like))
+        else:
+            couplings.append(site_terms.coupling(site, left, right, like))
+    for name, terms in within.items():
+        layers[name], merged, constant = normal_form(layers[name], terms)
+        couplings += merged
+        constants.append(constant)
+    return tuple(couplings), constants

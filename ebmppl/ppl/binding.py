@@ -11,8 +11,10 @@ import numpy as np
 
 from ebmppl.arrays import Array, tree_leaves, tree_map
 from ebmppl.errors import quoted
+from ebmppl.ppl.codecs import Index
 from ebmppl.ppl.data import as_numpy
 from ebmppl.ppl.host import Host, Message, Model, Params, default_float
+from ebmppl.ppl.primitives import data_plate
 from ebmppl.ppl.recording import PARTIAL, Recording, active_recording
 
 
@@ -145,7 +147,7 @@ class _Clamped:
             )
         for name, value in self.values.items():
             if not sites[name].about.batch_shape and value.ndim == len(sites[name].shape) + 1:
-                return self.host.plate("data", len(value))
+                return data_plate(self.host, value)
         return nullcontext()
 
     def _before(self, message: Message) -> None:
@@ -155,7 +157,10 @@ class _Clamped:
             message.update(value=None, is_observed=False)
             message["infer"] = {**message["infer"], PARTIAL: self.values[name]}
         else:
-            message.update(value=self.values[name], is_observed=True)
+            value, ops = self.values[name], self.host.ops
+            if isinstance(self.host.describe(message, {}).codec, Index):
+                value = ops.xp.astype(value, ops.xp.int32)
+            message.update(value=value, is_observed=True)
 
     def _after(self, message: Message) -> None:
         """Under the host's own handlers, overwrite the clamped entries of a draw."""

@@ -11,7 +11,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ebmppl.arrays import Array, backend
+from ebmppl.density.edges import Pattern
 from ebmppl.density.target import Values
+from ebmppl.density.terms import Coupling
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.host import Params
 from ebmppl.ppl.recording import Recording
@@ -43,6 +45,7 @@ class Pull(NamedTuple):
     other: str
     is_left: bool
     weight: Array
+    pattern: Pattern | None
     weight_param: str | None
     """The param that is this weight, where nothing else is needed to find the pull."""
     slope: Array | float
@@ -50,15 +53,16 @@ class Pull(NamedTuple):
 
 def find_pulls(recording: Recording, biases: dict[str, str], layers: Collection[str]) -> list[Pull]:
     pulls, same = [], recording.host.same_array
-    for left, weight, right in recording.pairings.values():
+    for left, weight, right, pattern in recording.pairings.values():
         names = [name for name, param in recording.params.items() if same(param.value, weight)]
-        for own, other in ((left.source, right.source), (right.source, left.source)):
+        ends = (left.source, right.source, True), (right.source, left.source, False)
+        for own, other, is_left in ends:
             if own in biases and other is not None and other in layers:
                 declared = recording.sites[own].about.declared
                 assert declared is not None
                 param = names[0] if names and declared.scale is None else None
                 slope = declared.family.slope(declared.scale)
-                pulls.append(Pull(biases[own], other, own == left.source, weight, param, slope))
+                pulls.append(Pull(biases[own], other, is_left, weight, pattern, param, slope))
     return pulls
 
 
@@ -69,7 +73,8 @@ def mean_fields(pulls: list[Pull], params: Params, means: Values) -> Params:
         mean = means[pull.other]
         weight = pull.weight if pull.weight_param is None else params[pull.weight_param]
         matrix = backend(mean).asarray(weight, mean)
-        field = matrix @ mean if pull.is_left else mean @ matrix
+        coupling = Coupling("left", "right", matrix, None, pull.pattern)
+        field = coupling.field_from("right" if pull.is_left else "left", mean)
         field = field.reshape(params[pull.bias].shape) / pull.slope
         fields[pull.bias] = fields[pull.bias] + field if pull.bias in fields else field
     return fields

@@ -72,6 +72,7 @@ def check_target(target: Target) -> None:
     ops = target.ops
     if not all(map(ops.is_concrete, tree_leaves(target))):
         return
+    opaque = () if target.remainder is None else (*target.non_conjugate, *target.remainder.children)
     for layer in target.layers:
         linear, precision = (None if x is None else ops.to_numpy(x) for x in layer.natural)
         if not all(np.isfinite(x).all() for x in (linear, precision) if x is not None):
@@ -80,7 +81,7 @@ def check_target(target: Target) -> None:
                 "any covariates; to pin a unit, use ebm.clamp."
             )
         if linear is not None and precision is not None:
-            _check_normal(layer.name, linear, precision)
+            _check_normal(layer.name, linear, precision, is_whole=layer.name not in opaque)
     for coupling in target.couplings:
         if not all(np.isfinite(ops.to_numpy(x)).all() for x in tree_leaves(coupling)):
             raise ValueError(
@@ -104,13 +105,13 @@ def warn_if_untrained(recording: Recording) -> None:
         )
 
 
-def _check_normal(name: str, linear: np.ndarray, precision: np.ndarray) -> None:
-    if (precision <= 0).any():
+def _check_normal(name: str, linear: np.ndarray, precision: np.ndarray, is_whole: bool) -> None:
+    if is_whole and (precision <= 0).any():
         raise ValueError(
             f"The model is improper: it can't be normalized, because the Normal site {name!r} is "
-            "masked out or has an infinite scale. Give it a finite scale, and no mask."
+            "masked out, has an infinite scale, or is coupled too strongly to itself."
         )
-    squared_distance = float((linear * linear / precision).max())
+    squared_distance = float((linear * linear / np.where(precision > 0, precision, np.inf)).max())
     if squared_distance * np.finfo(linear.dtype).eps > _MAX_ROUNDING:
         warn(
             f"The loc of site {name!r} lies {squared_distance**0.5:.0f} scales from 0, so its log "

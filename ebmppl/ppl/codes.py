@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, Shape, compiled
+from ebmppl.density import exact
 from ebmppl.density.target import Target, Values
-from ebmppl.partition import exact
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.data import BLOCK_ROWS, Dataset
 from ebmppl.ppl.evidence import Evidence, read_without_data

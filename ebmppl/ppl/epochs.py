@@ -95,6 +95,7 @@ def run_epochs(
             watchdog.check(step, params, bool(is_proper), ops.to_numpy(losses)[:count])
             state, params, is_proper = training.review(state)
             step += count
+            history.watch(step, state.chains)
             bar.update(count)
         scores = history.score(params)
         watchdog.check(step, params, bool(is_proper), -np.array([scores[history.headline]]))

@@ -56,6 +56,17 @@ def _update(site: Site, recording: Recording, roles: Roles) -> tuple[str, str]:
         return "clamped", "its value is given"
     if site.name in roles.obstacles:
         return "refused", roles.obstacles[site.name]
-    update = "exact Gibbs" if site.partial is None else "exact Gibbs, partly clamped"
-    is_coupled = any(x.source == site.name for p in recording.pairings.values() for x in p.operands)
-    return update, "conjugate: used only by couple" if is_coupled else "nothing depends on it"
+    ends = [(p.left.source, p.right.source) for p in recording.pairings.values()]
+    if site.name in roles.non_conjugate:
+        is_continuous = site.about.family is not None and site.about.family.states is None
+        update, why = (
+            "HMC" if is_continuous else "informed Metropolis",
+            roles.non_conjugate[site.name],
+        )
+    elif (site.name, site.name) in ends:
+        update, why = "exact Gibbs, by colour", "conjugate, and coupled to itself"
+    elif any(site.name in pair for pair in ends):
+        update, why = "exact Gibbs", "conjugate: used only by couple"
+    else:
+        update, why = "exact Gibbs", "nothing depends on it"
+    return update if site.partial is None else f"{update}, partly clamped", why

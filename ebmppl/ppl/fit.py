@@ -10,7 +10,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ebmppl.arrays import Key
+from ebmppl.diagnostics.persistence import ChainWatch
 from ebmppl.errors import DivergenceError, check_count, check_positive, quoted
+from ebmppl.kernels.base import PlainKernel
+from ebmppl.objectives.base import Objective
+from ebmppl.objectives.persistent_cd import PersistentCD
 from ebmppl.ppl.binarize import Binarizer, binarize
 from ebmppl.ppl.binding import with_params
 from ebmppl.ppl.data import Dataset
@@ -33,7 +37,8 @@ class FitResult:
         history: an array with an entry for each epoch, under "pseudo_log_likelihood", under
             "log_likelihood" if that is cheap to compute exactly, and under "seconds". The
             likelihoods are nats per row on up to 500 training rows; with `valid`, each also has a
-            "valid_" twin.
+            "valid_" twin. With persistent chains, "chain_autocorrelation" is near 0 while they mix,
+            and near 1 once they are stuck; it is NaN for the first 200 updates.
         model: the model, with `params` bound.
     """
 
@@ -111,9 +116,9 @@ def fit(
     rule = default_objective(batch, batches.size) if objective is None else objective._objective
     rule.check(batch)
     if descent is None:
-        descent = _adam(host, learning_rate, batch.model.size, num_epochs * batches.per_epoch)
+        descent = _adam(host, rule, learning_rate, batch.model.size, num_epochs * batches.per_epoch)
     training = Training(reader, rule, descent, each_batch, len(dataset), start)
-    history = History(history_key, training.batch, scored, batch)
+    history = History(history_key, training.batch, scored, batch, len(dataset), _chain_watch(rule))
 
     def result(params: Params) -> FitResult:
         return FitResult(dict(params), history.as_arrays(), with_params(host, model, params))
@@ -142,7 +147,7 @@ def default_learning_rate(num_units: int, num_steps: int) -> float:
 
     Adam moves every weight by about the same amount, so a larger model's fields move faster.
     """
-    return min(0.1, num_units ** (-2 / 3)) * min(1, (10_000 / num_steps) ** 0.25)
+    return min(0.1, 0.7 * num_units ** (-2 / 3)) * min(1, (10_000 / num_steps) ** 0.25)
 
 
 def _checked_optimizer(host: Host, optimizer: Any, learning_rate: Any) -> Optimizer | None:
@@ -156,9 +161,23 @@ def _checked_optimizer(host: Host, optimizer: Any, learning_rate: Any) -> Optimi
     return None if optimizer is None else host.optimizer(optimizer)
 
 
-def _adam(host: Host, learning_rate: float | None, num_units: int, num_steps: int) -> Optimizer:
+def _adam(
+    host: Host, rule: Objective, learning_rate: float | None, num_units: int, num_steps: int
+) -> Optimizer:
+    """Persistent chains already lag the parameters. With momentum too, the two oscillate."""
     peak = learning_rate or default_learning_rate(num_units, num_steps)
-    return host.adam(0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False))))
+    step_sizes = 0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False)))
+    return host.adam(step_sizes, momentum=0.0 if isinstance(rule, PersistentCD) else 0.9)
+
+
+def _chain_watch(rule: Objective) -> ChainWatch | None:
+    if not isinstance(rule, PersistentCD):
+        return None
+    if not isinstance(rule.kernel, PlainKernel):
+        return ChainWatch("Raise num_temperatures or num_steps, or train for less long.")
+    return ChainWatch(
+        "Use objective=ebm.PersistentCD(ebm.ParallelTempering(ebm.BlockGibbs(model)))."
+    )
 
 
 def _held_out(

@@ -15,6 +15,7 @@ import numpy as np
 from ebmppl.arrays import Array, Backend, Key, Shape
 from ebmppl.density.families import Family
 from ebmppl.errors import check_count
+from ebmppl.ppl.codecs import Codec
 
 Model: TypeAlias = Callable[..., Any]
 Params: TypeAlias = dict[str, Any]
@@ -46,6 +47,11 @@ class Description:
 
     label: str
     declared: Declared | None
+    codec: Codec | None
+    """How to hold a site that is not `declared`, if there is a way."""
+    support: Any | None
+    """The host's constraint, for a site that is not `declared`, if it holds for every unit."""
+    plates: frozenset[str]
     batch_shape: Shape
     event_shape: Shape
     strength: Array | None
@@ -57,6 +63,15 @@ class Description:
     @property
     def shape(self) -> Shape:
         return (*self.batch_shape, *self.event_shape)
+
+    @property
+    def family(self) -> Family | None:
+        held = self.declared or self.codec
+        return None if held is None else held.family
+
+    @property
+    def layer_shape(self) -> Shape:
+        return self.shape if self.codec is None else self.codec.layer_shape(self.shape)
 
 
 class Optimizer(Protocol):
@@ -87,7 +102,8 @@ class Host(Protocol):
 
     def param(self, name: str, init: Array | Callable[[Key], Array]) -> Array: ...
 
-    def bernoulli_layer(self, name: str, logits: Array, obs: Array | None = None) -> Array: ...
+    def layer(self, name: str, family: Family, logits: Array, obs: Array | None = None) -> Array:
+        """A sample statement of a discrete family, with every axis of `logits` in its event."""
 
     def plate(self, name: str, size: int) -> AbstractContextManager[Any]: ...
 
@@ -122,7 +138,10 @@ class Host(Protocol):
     def describe(self, message: Message, earlier: Mapping[str, Message]) -> Description: ...
 
     def stand_in(self, description: Description) -> Array:
-        """A value for a free layer that costs nothing to make."""
+        """A value for a free site that has a `family`, which costs nothing to make."""
+
+    def draw(self, distribution: Any, count: int) -> Array:
+        """Draws from a fixed seed."""
 
     def site_value(self, value: Any, description: Description) -> Array:
         """`value` as a new array object, in the dtype that the site's distribution takes."""
@@ -148,8 +167,8 @@ class Host(Protocol):
     def optimizer(self, optimizer: Any) -> Optimizer:
         """Adapt anything that the host's `SVI` takes."""
 
-    def adam(self, step_sizes: np.ndarray) -> Optimizer:
-        """Adam, with the size of each step."""
+    def adam(self, step_sizes: np.ndarray, momentum: float) -> Optimizer:
+        """Adam, with the size of each step, and β₁."""
 
     def unvalidated(self) -> AbstractContextManager[Any]:
         """Skip the distributions' own argument checks."""

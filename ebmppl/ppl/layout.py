@@ -9,7 +9,7 @@ import numpy as np
 
 from ebmppl.arrays import Shape
 from ebmppl.ppl.recording import Recording, Site
-from ebmppl.ppl.roles import Roles
+from ebmppl.ppl.roles import GLOBAL_LATENT, Roles
 
 
 class Layout(NamedTuple):
@@ -34,8 +34,19 @@ def find_layout(recording: Recording, roles: Roles) -> Layout:
                 _check_operand(name, recording.sites[source], tuple(value.shape))
                 operand_rows[source] = tuple(value.shape[:-1])
                 factors.append(recording.sites[name])
-    shortest = min((site.about.batch_shape for site in layers), key=len)
-    rows = max(operand_rows.values(), key=len, default=shortest)
+    dependents = [recording.sites[name] for name in roles.dependents]
+    rows = min((site.about.batch_shape for site in layers), key=len)
+    if operand_rows:
+        rows = max(operand_rows.values(), key=len)
+        _check_shared_plate(layers, dependents, rows)
+    elif dependents and not _has_independent_rows(recording, roles, [*layers, *dependents]):
+        rows = ()
+    if dependents and any(site.about.row_weight != 1 for site in (*layers, *dependents)):
+        raise ValueError(
+            f"Site {next(iter(roles.non_conjugate))!r} is not conjugate, so the model is run again "
+            "at every step, and can't subsample a plate. Pass each batch as an argument instead, "
+            "with ebm.data_plate."
+        )
     for site in layers:
         _check_values_fit(site, exactly=site.name in roles.visible)
         if operand_rows.get(site.name, site.about.batch_shape[: len(rows)]) != rows:
@@ -51,8 +62,28 @@ def find_layout(recording: Recording, roles: Roles) -> Layout:
                 "a row. Put it in the same plate as its layers, and give them .to_event(1)."
             )
     for site in (*layers, *factors):
-        _check_scaling(site, layers[0], rows)
+        if site.about.declared or site.pairing:
+            _check_scaling(site, layers[0], rows)
     return Layout(rows, layers[0].about.row_weight)
+
+
+def _has_independent_rows(recording: Recording, roles: Roles, sites: list[Site]) -> bool:
+    """Only data vouch for that. A host's own plate may be no more than a way to broadcast."""
+    (shape, plates), *others = {(site.about.batch_shape, site.about.plates) for site in sites}
+    is_data = recording.has_data_plate or bool(roles.visible)
+    return is_data and not others and len(shape) == len(plates) == 1
+
+
+def _check_shared_plate(layers: list[Site], dependents: list[Site], rows: Shape) -> None:
+    plates = max((site.about.plates for site in layers), key=len)
+    for site in (*layers, *dependents) if rows and dependents else ():
+        if not plates or site.about.plates != plates or site.about.batch_shape[: len(rows)] != rows:
+            raise ValueError(
+                f"The coupled layers have rows of shape {rows}, but {site.name!r} is not inside "
+                "a plate with them, and would tie the rows together. Put every layer, and all that "
+                "depends on one, inside the same plate. "
+                + (f"If the rows share this site: {GLOBAL_LATENT}" if site in layers else "")
+            )
 
 
 def _check_values_fit(site: Site, exactly: bool) -> None:

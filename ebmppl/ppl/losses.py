@@ -5,8 +5,13 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from ebmppl.arrays import Array, Key, detached
-from ebmppl.errors import check_count, quoted
-from ebmppl.objectives import contrastive_divergence, exact_likelihood, persistent_cd
+from ebmppl.errors import check_count, check_fraction, check_positive, quoted
+from ebmppl.objectives import (
+    contrastive_divergence,
+    exact_likelihood,
+    fast_persistent_cd,
+    persistent_cd,
+)
 from ebmppl.objectives.base import Objective
 from ebmppl.objectives.monitor import pseudo_log_likelihood
 from ebmppl.ppl.assembly import Declaration
@@ -14,7 +19,7 @@ from ebmppl.ppl.checks import check_data, check_target
 from ebmppl.ppl.evidence import check_has_visible
 from ebmppl.ppl.host import Host, Message, Model
 from ebmppl.ppl.reader import Call
-from ebmppl.ppl.samplers import Sampler, check_sampler
+from ebmppl.ppl.samplers import Sampler, check_invariant
 
 _USAGE = "Write SVI(model, objective.guide(), optimizer, objective)."
 _MONITOR_BUDGET = 2**16
@@ -101,7 +106,7 @@ class ContrastiveDivergence(Loss):
     """
 
     def __init__(self, kernel: Sampler, num_steps: int = 1) -> None:
-        check_sampler(self.host, kernel)
+        _check_kernel(self, kernel)
         steps = check_count("num_steps", num_steps)
         super().__init__(
             contrastive_divergence.ContrastiveDivergence(kernel._kernel, steps), kernel
@@ -123,9 +128,41 @@ class PersistentCD(Loss):
     is_persistent = True
 
     def __init__(self, kernel: Sampler, num_chains: int = 100, num_steps: int = 1) -> None:
-        check_sampler(self.host, kernel)
+        _check_kernel(self, kernel)
         chains, steps = check_count("num_chains", num_chains), check_count("num_steps", num_steps)
         super().__init__(persistent_cd.PersistentCD(kernel._kernel, chains, steps), kernel)
+
+
+class FastPersistentCD(Loss):
+    """FPCD (Tieleman and Hinton 2009): `PersistentCD`, with fast weights that keep chains moving.
+
+    The chains run under the model's weights plus θ, where θ ← decay · θ + step_size · gradient.
+    That pushes them out of a mode even when the learning rate has become small. Only the negative
+    phase sees θ, which averages 0 where the gradient does.
+
+    Args:
+        kernel, num_chains, num_steps: as for `PersistentCD`.
+        step_size: how fast θ follows the gradient.
+        decay: the share of θ that an update keeps.
+    """
+
+    is_persistent = True
+
+    def __init__(
+        self,
+        kernel: Sampler,
+        num_chains: int = 100,
+        num_steps: int = 1,
+        *,
+        step_size: float = 0.05,
+        decay: float = 0.95,
+    ) -> None:
+        _check_kernel(self, kernel)
+        counts = check_count("num_chains", num_chains), check_count("num_steps", num_steps)
+        fast = check_positive("step_size", step_size), check_fraction("decay", decay)
+        super().__init__(
+            fast_persistent_cd.FastPersistentCD(kernel._kernel, *counts, *fast), kernel
+        )
 
 
 class ExactLikelihood(Loss):
@@ -139,6 +176,10 @@ class ExactLikelihood(Loss):
 
     def __init__(self) -> None:
         super().__init__(exact_likelihood.ExactLikelihood())
+
+
+def _check_kernel(loss: Loss, kernel: Sampler) -> None:
+    check_invariant(loss.host, kernel, type(loss).__name__, "; for fast weights, FastPersistentCD")
 
 
 def check_loss(host: Host, objective: Any) -> None:

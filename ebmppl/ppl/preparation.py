@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Key, backend, detached, tree_map
+from ebmppl.density import exact
 from ebmppl.density.families import Moments
 from ebmppl.density.target import Batch, Values
-from ebmppl.kernels.block_gibbs import BlockGibbs
+from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.objectives.base import Objective
 from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
 from ebmppl.objectives.exact_likelihood import ExactLikelihood
 from ebmppl.objectives.persistent_cd import PersistentCD
-from ebmppl.partition import exact
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.centering import bias_params
 from ebmppl.ppl.data import Dataset, as_call
@@ -95,11 +95,9 @@ def default_objective(batch: Batch, batch_size: int) -> Objective:
         return ExactLikelihood()
     if not batch.has_covariates:
         return PersistentCD(BlockGibbs(), num_chains=100, num_steps=1)
-    return (
-        ExactLikelihood()
-        if batch.posterior.couplings
-        else ContrastiveDivergence(BlockGibbs(), num_steps=10)
-    )
+    if batch.posterior.couplings or batch.posterior.non_conjugate:
+        return ExactLikelihood()
+    return ContrastiveDivergence(BlockGibbs(), num_steps=10)
 
 
 def _biases_from_data(

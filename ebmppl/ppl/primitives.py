@@ -9,11 +9,13 @@ import numpy as np
 
 from ebmppl.arrays import Array, Shape
 from ebmppl.errors import warn
+from ebmppl.ppl.codecs import Index
+from ebmppl.ppl.edge_list import EdgeList
 from ebmppl.ppl.host import Host, default_float
 from ebmppl.ppl.recording import PAIRING, Operand, Pairing, Recording, active_recording
 
 
-def couple(host: Host, name: str, x: Array, weight: Array, y: Array) -> None:
+def couple(host: Host, name: str, x: Array, weight: Array | EdgeList, y: Array) -> None:
     """Add the factor x' · weight · y to the log density, and record its structure.
 
     It means the same as `factor(name, ((x @ weight) * y).sum(-1))`. Because the structure is
@@ -21,21 +23,20 @@ def couple(host: Host, name: str, x: Array, weight: Array, y: Array) -> None:
 
     Args:
         name: the name of the factor.
-        x: the value of a site, shaped (..., m). It may also be an array that no site affects,
-            such as a covariate.
-        weight: a matrix of shape (m, n): a param, or any function of params.
-        y: as `x`, shaped (..., n).
+        x: the value of a site, shaped (..., m). It may be any other array too: a covariate, or a
+            function of sites, which are then not conjugate.
+        weight: a matrix of shape (m, n), or an `EdgeList`. It may be any function of params.
+        y: as `x`, shaped (..., n). If it is the same site, a symmetric matrix counts each pair
+            twice, and an edge list once.
     """
     recording, ops = active_recording(host), host.ops
-    weight = ops.asarray(weight)
     left, right = (
         Operand(ops.asarray(z), recording.source(z) if recording else None) for z in (x, y)
     )
-    pairing = Pairing(left, weight, right)
-    shape = _checked_shape(name, pairing, recording)
+    pairing, shape = _checked(host, name, left, weight, right, recording)
     if recording is not None:
         # Only an operation resolves the weight of a module that `with_params` has rebound.
-        pairing = pairing._replace(weight=weight[...])
+        pairing = pairing._replace(weight=pairing.weight[...])
         host.deferred_factor(name, shape, lambda: _product(host, pairing), {PAIRING: pairing})
         return
     if host.factors_are_ignored():
@@ -44,7 +45,7 @@ def couple(host: Host, name: str, x: Array, weight: Array, y: Array) -> None:
             "drawn independently of each other. To sample the model, use "
             "ebm.run_chains(ebm.BlockGibbs(model))."
         )
-    weight = host.on_gradient(weight, lambda: _warn_of_missing_log_z(name))
+    weight = host.on_gradient(pairing.weight, lambda: _warn_of_missing_log_z(name))
     host.factor(name, _product(host, pairing._replace(weight=weight)))
 
 
@@ -54,7 +55,7 @@ def data_plate(host: Host, *arrays: Any) -> AbstractContextManager[Any]:
     So one model function serves both for a batch of data and for sampling without any, and its
     draws have no stray axis.
     """
-    active_recording(host)
+    recording = active_recording(host)
     for array in arrays:
         if array is not None:
             shape = np.shape(array)
@@ -63,6 +64,8 @@ def data_plate(host: Host, *arrays: Any) -> AbstractContextManager[Any]:
                     f"data_plate needs an array with at least one row, but it has shape "
                     f"{tuple(shape)}: no rows. To sample without data, pass None."
                 )
+            if recording is not None:
+                recording.has_data_plate = True
             return host.plate("data", shape[0])
     return nullcontext()
 
@@ -84,38 +87,40 @@ def _product(host: Host, pairing: Pairing) -> Array:
     ops, weight = host.ops, pairing.weight
     like = weight if ops.xp.isdtype(weight.dtype, "real floating") else default_float(host)
     x, y = (ops.asarray(operand.value, like) for operand in pairing.operands)
-    return ((x @ ops.asarray(weight, like)) * y).sum(-1)
+    weight = ops.asarray(weight, like)
+    return ((x @ weight if pairing.pattern is None else pairing.pattern.times(weight, x)) * y).sum(
+        -1
+    )
 
 
-def _checked_shape(name: str, pairing: Pairing, recording: Recording | None) -> Shape:
-    """The shape of the factor."""
-    for operand in pairing.operands:
-        if (
-            recording
-            and operand.source
-            and "Categorical" in (label := recording.sites[operand.source].about.label)
-            and "OneHot" not in label
-        ):
+def _checked(
+    host: Host, name: str, left: Operand, weight: Any, right: Operand, recording: Recording | None
+) -> tuple[Pairing, Shape]:
+    """The arguments of `couple`, and the shape of its factor."""
+    for _, source in (left, right):
+        if recording and source and isinstance(recording.sites[source].about.codec, Index):
             raise ValueError(
-                f"The coupling {name!r} uses the site {operand.source!r}, which is {label}: its "
-                "value is an index, and multiplying by one means nothing. Use ebm.OneHot."
+                f"The coupling {name!r} uses the site {source!r}, which is Categorical: its value "
+                "is an index, and multiplying by one means nothing. Use ebm.OneHot."
             )
-    x, y = (tuple(operand.value.shape) for operand in pairing.operands)
-    weight = tuple(pairing.weight.shape)
-    left, right = (repr(o.source) if o.source else "an operand" for o in pairing.operands)
-    found = f"The coupling {name!r} joins {left}, of shape {x}, and {right}, of shape {y}"
+    x, y = tuple(left.value.shape), tuple(right.value.shape)
+    first, second = (repr(o.source) if o.source else "an operand" for o in (left, right))
+    found = f"The coupling {name!r} joins {first}, of shape {x}, and {second}, of shape {y}"
     if not x or not y:
         raise ValueError(
             f"{found}, but each needs an axis of units. Give a single unit the shape (1,), with "
             ".to_event(1), and a weight of shape (1, n)."
         )
-    if weight != (x[-1], y[-1]):
+    pattern = None
+    if isinstance(weight, EdgeList):
+        weight, pattern = weight._resolved(host.ops, (x[-1], y[-1]), found)
+    elif (shape := tuple((weight := host.ops.asarray(weight)).shape)) != (x[-1], y[-1]):
         raise ValueError(
-            f"{found}, so its weight must have the shape {(x[-1], y[-1])}, but it has {weight}. "
+            f"{found}, so its weight must have the shape {(x[-1], y[-1])}, but it has {shape}. "
             "Check the sizes of the layers and the data, and whether the weight is transposed."
         )
     try:
-        return np.broadcast_shapes(x[:-1], y[:-1])
+        return Pairing(left, weight, right, pattern), np.broadcast_shapes(x[:-1], y[:-1])
     except ValueError:
         raise ValueError(
             f"{found}, whose leading axes don't match. Both need the same rows. To couple a layer "

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ebmppl.arrays import Key, detached, tree_map
+from ebmppl.ppl import surveys
 from ebmppl.ppl.assembly import Declaration, assemble
 from ebmppl.ppl.binding import check_model
 from ebmppl.ppl.checks import check_data, check_target, warn_if_untrained
@@ -30,7 +31,7 @@ class Reader:
         check_model(model)
         self.host, self.model, self.has_data = host, model, has_data
         self._roles: dict[Hashable, Roles] = {}
-        self._needs_integers = False
+        self._needs_integers = self._has_checked_rows = False
 
     def record(
         self,
@@ -85,13 +86,27 @@ class Reader:
                 "ebm.data_plate, or a plate without subsampling; ebm.fit makes its own batches."
             )
         check_target(declaration.target)
+        self.check_rows(declaration)
         return replace(declaration, batch=detached(declaration.batch))
+
+    def check_rows(self, declaration: Declaration) -> None:
+        if not self._has_checked_rows and surveys.is_surveyable(declaration.target):
+            surveys.check_rows_apart(declaration, self.roles(declaration.recording))
+            self._has_checked_rows = True
 
     def read(self, call: Call) -> Declaration:
         """Record and inspect a model that should have been trained by now."""
         declaration = self.inspect(self.record(call))
         warn_if_untrained(declaration.recording)
-        return declaration
+        if not surveys.is_surveyable(declaration.target):
+            return declaration
+        return declaration.with_target(surveys.reusable(surveys.with_guesses(declaration)))
+
+    def converted(self, call: Call) -> Call:
+        """The arguments as the host's arrays, in the dtypes that the model takes."""
+        with self.host.hidden():
+            recording = self.record(call)
+        return recording.args, recording.kwargs
 
     def _converted(self, x: Any, as_floats: bool) -> Any:
         ops = self.host.ops

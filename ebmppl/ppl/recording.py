@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Shape, tree_leaves
+from ebmppl.density.edges import Pattern
 from ebmppl.errors import quoted
 from ebmppl.ppl.host import Description, Host, Message, Model, Params
 
@@ -33,6 +34,8 @@ class Pairing(NamedTuple):
     left: Operand
     weight: Array
     right: Operand
+    pattern: Pattern | None
+    """For an edge list, whose `weight` is a vector."""
 
     @property
     def operands(self) -> tuple[Operand, Operand]:
@@ -85,6 +88,7 @@ class Recording:
     sites: dict[str, Site] = field(default_factory=dict, init=False)
     params: dict[str, Param] = field(default_factory=dict, init=False)
     messages: dict[str, Message] = field(default_factory=dict, init=False)
+    has_data_plate: bool = field(default=False, init=False)
     _aliases: list[tuple[Any, str]] = field(default_factory=list, init=False)
     _defaults: dict[str, tuple[Any, bool]] = field(default_factory=dict, init=False)
 
@@ -150,7 +154,7 @@ class Recording:
             message["value"] = self._defaults[name][0]
         elif message["type"] == "sample" and self.host.is_site(message):
             about = self.host.describe(message, self.messages)
-            message["value"] = self.host.stand_in(about) if about.declared else None
+            message["value"] = self.host.stand_in(about) if about.family else None
             self._defaults[name] = (message["value"], False)
 
     def _after(self, message: Message) -> None:

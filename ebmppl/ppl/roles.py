@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ebmppl.arrays import Array, tree_map
+from ebmppl.ppl.codecs import Index
 from ebmppl.ppl.recording import Recording, Site
 
-_ONLY_COUPLINGS = "A layer may enter the rest of the model only as an operand of ebm.couple."
+GLOBAL_LATENT = (
+    "Z depends on such a site, and the model's density leaves log Z out, so its draws would not "
+    "be a posterior. To learn it, make it a param."
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Roles:
     """The layers are the sites that vary: the free ones, and the `visible` ones that data fill.
 
@@ -20,13 +24,21 @@ class Roles:
 
     layers: tuple[str, ...]
     visible: tuple[str, ...]
-    has_covariates: bool
-    obstacles: dict[str, str]
+    has_covariates: bool = False
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """For each layer that no kernel can sample, why not."""
+    non_conjugate: dict[str, str] = field(default_factory=dict)
     """For each layer that has no exact conditional, why not."""
+    dependents: tuple[str, ...] = ()
+    """The statements whose terms make up the remainder."""
+    fields: dict[str, str] = field(default_factory=dict)
+    """For each such `couple` that still takes a layer directly, that layer."""
+    children: tuple[str, ...] = ()
+    """The layers that the remainder acts on as a field."""
 
     def check(self) -> None:
         for name, reason in self.obstacles.items():
-            raise ValueError(f"Site {name!r} has no exact conditional: {reason}")
+            raise ValueError(f"Site {name!r} can't be sampled: {reason}")
 
 
 def find_roles(recording: Recording, has_data: bool) -> Roles:
@@ -44,20 +56,39 @@ def find_roles(recording: Recording, has_data: bool) -> Roles:
     fed = [site for site in observed if flows[f"given {site.name}"] & set(tags.values())]
     visible = (fed or observed) if has_data else []
     layers = [site for site in samples if site.is_free or site in visible]
+    _pass_on(flows, recording, [site for site in observed if site not in visible])
     # Using an argument that is observed unchanged is the same as using its site.
     layer_tags = {f"site {site.name}": site.name for site in layers}
     layer_tags |= {tags[id(site.given)]: site.name for site in visible if id(site.given) in tags}
 
-    obstacles = dict(_declared_obstacles(recording, layers))
-    has_covariates = False
+    roles = Roles(_names(layers), _names(visible))
+    dependents = {site.name for site in layers if site.about.declared is None}
+    for site in layers:
+        _note_family(roles, site)
     for output, sources in flows.items():
-        kind, user = output.split(" ", 1)
-        if kind == "given" and recording.sites[user] in visible:
+        kind, name = output.split(" ", 1)
+        user = recording.sites[name]
+        if kind == "given" and user in visible:
             sources = {tag for tag in sources if tag.startswith("site ")}
         for tag in sorted(sources & layer_tags.keys()):
-            obstacles.setdefault(layer_tags[tag], _reason(kind, recording.sites[user]))
-        has_covariates |= bool((sources - layer_tags.keys()) & set(tags.values()))
-    return Roles(_names(layers), _names(visible), has_covariates, obstacles)
+            _note_use(roles, layer_tags[tag], kind, user)
+            dependents.add(name)
+        roles.has_covariates |= bool((sources - layer_tags.keys()) & set(tags.values()))
+    _note_dependents(roles, recording, dependents)
+    # Rows that the model closes over can't be told from one another's covariates.
+    roles.has_covariates |= bool(dependents and visible and not fed)
+    return roles
+
+
+def _pass_on(flows: dict[str, set[str]], recording: Recording, constants: list[Site]) -> None:
+    """What uses an observed site depends on whatever its value was computed from."""
+    for site in constants:
+        behind = set(flows[f"given {site.name}"])
+        for sources in flows.values():
+            sources |= behind if f"site {site.name}" in sources else set()
+        for name, pairing in recording.pairings.items():
+            if any(x.source == site.name for x in pairing.operands):
+                flows[f"operand {name}"] |= behind
 
 
 def _names(sites: list[Site]) -> tuple[str, ...]:
@@ -82,13 +113,13 @@ def _flows(recording: Recording, tags: dict[int, str], watched: list[Site]) -> d
             return {
                 f"{kind} {name}": [host.ops.asarray(x) for x in arrays if x is not None]
                 for name, site in sites.items()
-                for kind, arrays in _ingredients(site)
+                for kind, arrays in _ingredients(recording, site)
             }
 
     return host.dependencies(rerun, inputs)
 
 
-def _ingredients(site: Site) -> Iterator[tuple[str, list[Array | None]]]:
+def _ingredients(recording: Recording, site: Site) -> Iterator[tuple[str, list[Array | None]]]:
     about = site.about
     yield "strength", [about.strength]
     if site.pairing is not None:
@@ -96,44 +127,67 @@ def _ingredients(site: Site) -> Iterator[tuple[str, list[Array | None]]]:
         yield "operand", [x.value for x in site.pairing.operands if x.source is None]
     elif about.declared is not None:
         yield "distribution", [about.declared.bias, about.declared.scale]
-    elif not site.is_free:
+    else:
         yield "distribution", [site.distribution.log_prob(site.value)]
+        if site.is_free and about.codec is not None:
+            yield "support", [recording.host.stand_in(about)]
     if not about.is_factor:
         yield "given", [site.given]
 
 
-def _declared_obstacles(recording: Recording, layers: list[Site]) -> Iterator[tuple[str, str]]:
-    for site in layers:
-        if site.about.declared is None:
-            yield (
-                site.name,
-                (
-                    f"it is {site.about.label}, and a layer must be Bernoulli, Normal, ebm.Spin or "
-                    "ebm.OneHot. Change its distribution, fix its value, or make it a param."
-                ),
-            )
-    for name, (left, _, right) in recording.pairings.items():
-        if left.source and left.source == right.source and recording.sites[left.source] in layers:
-            yield (
-                left.source,
-                (
-                    f"{name!r} couples it to itself, so its units can't be drawn together. Split "
-                    "it into layers that have no couplings within them."
-                ),
-            )
+def _note_family(roles: Roles, site: Site) -> None:
+    about, name = site.about, site.name
+    if about.declared is not None:
+        return
+    if about.codec is None:
+        roles.obstacles[name] = (
+            f"it is {about.label}, and a free site must be binary, categorical or continuous. "
+            "Change its distribution, fix its value, or make it a param."
+        )
+    elif not about.codec.is_identity and (name in roles.visible or site.partial is not None):
+        roles.obstacles[name] = (
+            f"it is {about.label}, and a site that is visible or partly clamped must be Bernoulli, "
+            "ebm.Spin, ebm.OneHot, or continuous over all real numbers. Recode its values."
+        )
+    if isinstance(about.codec, Index):
+        reason = "it is an index, so no gradient guides its proposals; ebm.OneHot has one"
+    else:
+        reason = f"it is {about.label}, which no field leaves in its family"
+    roles.non_conjugate[name] = reason
 
 
-def _reason(kind: str, user: Site) -> str:
+def _note_use(roles: Roles, layer: str, kind: str, user: Site) -> None:
+    noun = "coupling" if user.pairing else "factor" if user.about.is_factor else "site"
     if kind == "weight":
-        return (
-            f"the weight of the coupling {user.name!r} depends on it. {_ONLY_COUPLINGS} To learn "
-            "a weight, make it a param."
+        reason = f"the weight of the coupling {user.name!r} depends on it. {GLOBAL_LATENT}"
+        roles.obstacles.setdefault(layer, reason)
+    elif kind == "support":
+        roles.obstacles.setdefault(
+            user.name,
+            f"its support depends on the site {layer!r}. Draw it from a fixed support, and "
+            "rescale it afterwards.",
         )
-    if kind == "operand":
-        return (
-            f"the coupling {user.name!r} takes a function of it, not its value. {_ONLY_COUPLINGS} "
-            "Move the function into the weight, use ebm.reshape to change its shape, or use "
-            "ebm.clamp to observe a part of it."
-        )
-    noun = "factor" if user.about.is_factor else "site"
-    return f"the {noun} {user.name!r} depends on it. {_ONLY_COUPLINGS}"
+    elif kind == "given" and user.name in roles.visible:
+        reason = f"its observed value depends on the site {layer!r}. Observe the data themselves."
+        roles.obstacles.setdefault(user.name, reason)
+    elif kind == "operand":
+        roles.non_conjugate.setdefault(layer, f"the coupling {user.name!r} takes a function of it")
+    else:
+        roles.non_conjugate.setdefault(layer, f"the {noun} {user.name!r} depends on it")
+
+
+def _note_dependents(roles: Roles, recording: Recording, dependents: set[str]) -> None:
+    declared = [name for name in roles.layers if recording.sites[name].about.declared is not None]
+    for name, pairing in recording.pairings.items():
+        sources = [x.source for x in pairing.operands if x.source and x.source in roles.layers]
+        direct = [source for source in sources if source in declared]
+        if name in dependents or len(direct) < len(sources):
+            dependents.add(name)
+            if len(direct) == 1:
+                roles.fields[name] = direct[0]
+            else:
+                for source in direct:
+                    reason = f"the scale of its coupling {name!r} depends on another site"
+                    roles.non_conjugate.setdefault(source, reason)
+    roles.dependents = tuple(name for name in recording.sites if name in dependents)
+    roles.children = tuple(n for n in declared if n in dependents or n in roles.fields.values())

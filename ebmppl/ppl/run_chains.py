@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from tqdm.auto import tqdm
 
+from ebmppl.density.target import Values
 from ebmppl.diagnostics.conversion import from_arrays
+from ebmppl.diagnostics.nested import are_many_and_short, check_superchains, superchain_ids
 from ebmppl.errors import check_count
+from ebmppl.kernels.base import compiled_first_values
 from ebmppl.kernels.collect import Schedule, collect
+from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.host import Host, make_key
-from ebmppl.ppl.samplers import Sampler, check_free_sites, check_sampler
+from ebmppl.ppl.samplers import Sampler, check_free_sites, check_sampler, flat_start
+
+_NUM_SUPERCHAINS = 16
 
 
 def run_chains(
@@ -24,6 +32,7 @@ def run_chains(
     thinning: int = 1,
     sites: Sequence[str] | None = None,
     init_values: Mapping[str, Any] | None = None,
+    num_superchains: int | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
     seed: Any = None,
     progress_bar: bool = True,
@@ -31,18 +40,21 @@ def run_chains(
     """Run all chains as one batch, and return their draws in ArviZ's own container.
 
     `posterior[site]` is shaped (chain, draw, ...), in int32 for a discrete site.
-    `sample_stats["lp"]` holds the unnormalized log density. Nothing else is stored.
+    `sample_stats["lp"]` holds the unnormalized log density, beside the kernel's own figures.
 
     Args:
         kernel: a kernel such as `BlockGibbs(model)`.
         *args: arguments for the model. Sites that they observe stay clamped.
         num_chains: the number of independent chains.
-        num_warmup: steps to discard first.
+        num_warmup: steps to discard first, during which the kernel tunes itself.
         num_samples: steps to take after those; `num_samples // thinning` draws are kept.
         thinning: steps from one kept draw to the next.
         sites: the sites to keep; by default every free one.
         init_values: starting values by site, one for each chain or one for all. Sites left out
             are drawn given these. By default, discrete sites start uniformly at random.
+        num_superchains: the number of distinct starts, each shared by consecutive chains, as nested
+            R-hat needs; `init_values` then has one for each. By default, 16 for 64 or more chains
+            of under 100 draws that start at random, and otherwise every chain has its own.
         model_kwargs: keyword arguments for the model.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         progress_bar: whether to show one.
@@ -56,20 +68,58 @@ def run_chains(
             f"num_samples is {num_samples} and thinning is {thinning}, so no draw would be kept. "
             "num_samples counts steps, before thinning: raise it."
         )
-    start_key, key = host.ops.split(make_key(host, seed))
-    declaration = kernel._reader().read((args, dict(model_kwargs or {})))
-    target = declaration.target
+    kernel._check_thinning(thinning)
+    schedule = Schedule(num_warmup + num_samples % thinning, num_samples // thinning, thinning)
+    is_random = init_values is None and kernel._kernel.is_invariant
+    num_starts = _num_starts(num_superchains, num_chains, schedule.num_draws, is_random)
+    shared_key, start_key, key = host.ops.split(make_key(host, seed), 3)
+    declaration = kernel._read((args, dict(model_kwargs or {})))
+    target, data = declaration.target, kernel._read_data(declaration)
     sites = target.names if sites is None else [sites] if isinstance(sites, str) else sites
     check_free_sites("sites", sites, declaration)
     if not sites:
         raise ValueError("sites is empty, so nothing would be kept. Name at least one site.")
-    state = kernel._start(start_key, declaration, (num_chains,), init_values)
+    given = flat_start(init_values, declaration, (num_starts,))
+    if num_starts < num_chains:
+        _check_distinct(given, declaration)
+        starts = compiled_first_values(shared_key, target, (num_starts, *declaration.rows), given)
+        given = {
+            n: host.ops.take(x, superchain_ids(num_chains, num_starts), 0)
+            for n, x in starts.items()
+        }
 
-    schedule = Schedule(num_warmup + num_samples % thinning, num_samples // thinning, thinning)
-    with tqdm(
-        total=num_warmup + num_samples, desc="sample", unit="step", disable=not progress_bar
-    ) as bar:
+    started = time.perf_counter()
+    state = kernel._start(start_key, declaration, data, (num_chains,), given)
+    steps = num_warmup + num_samples
+    with tqdm(total=steps, desc="sample", unit="step", disable=not progress_bar) as bar:
         draws, stats = collect(
-            key, target, kernel._kernel, state, schedule, tuple(sites), bar.update
+            key,
+            target,
+            kernel._kernel,
+            state,
+            schedule,
+            tuple(sites),
+            declaration.to_site,
+            bar.update,
         )
-    return from_arrays(draws, stats)
+    attrs = {"num_superchains": num_starts} if num_starts < num_chains else {}
+    return from_arrays(draws, stats, sampling_time=time.perf_counter() - started, **attrs)
+
+
+def _num_starts(num_superchains: Any, num_chains: int, num_draws: int, is_random: bool) -> int:
+    if num_superchains is not None:
+        return check_superchains(num_superchains, num_chains)
+    return (
+        _NUM_SUPERCHAINS if is_random and are_many_and_short(num_chains, num_draws) else num_chains
+    )
+
+
+def _check_distinct(given: Values, declaration: Declaration) -> None:
+    ndim, ops = len(declaration.rows) + 2, declaration.target.ops
+    if given and not any(
+        x.ndim == ndim and np.ptp(ops.to_numpy(x), 0).any() for x in given.values()
+    ):
+        raise ValueError(
+            "Every superchain would have the same start, so nested R-hat could never fail. Give "
+            "init_values a different value for each superchain, or leave it out."
+        )

@@ -7,17 +7,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ebmppl.arrays import Key, Shape
-from ebmppl.density.target import Values
+from ebmppl.arrays import Array, Key, Shape
+from ebmppl.density.self_coupling import sparsified
+from ebmppl.density.target import Batch, Values
 from ebmppl.errors import quoted
-from ebmppl.kernels import block_gibbs
 from ebmppl.kernels.base import Kernel, compiled_start
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.binding import check_model
 from ebmppl.ppl.checks import check_values
 from ebmppl.ppl.data import as_numpy
 from ebmppl.ppl.host import Host, Message, Model
-from ebmppl.ppl.reader import Reader
+from ebmppl.ppl.reader import Call, Reader
 
 
 class Sampler:
@@ -31,62 +31,99 @@ class Sampler:
 
     @property
     def model(self) -> Model:
-        """The model as ArviZ's converters should see it: with its free sites only.
+        """The model as ArviZ's converters should see it. It compares equal to the model itself."""
+        return _FreeSites(self)
 
-        They would export each factor and observed site as a pointwise log-likelihood, which
-        without log Z it is not, and `loo` would then be silently meaningless.
-        """
-        return self._free_sites
-
-    def _free_sites(self, *args: Any, **kwargs: Any) -> Any:
-        def hide_observed(message: Message) -> None:
-            if message["type"] == "sample" and message["is_observed"]:
-                message["stop"] = True
-
-        with self.host.intercept(hide_observed, lambda message: None):
-            self._reader().record((args, kwargs))
+    def _run_model(self, call: Call) -> None:
+        self._reader().record(call)
 
     def _reader(self) -> Reader:
         return Reader(self.host, self._model, has_data=False)
 
+    def _read(self, call: Call) -> Declaration:
+        """The checked model, for a run."""
+        return self._specialized(self._reader().read(call))
+
+    def _specialized(self, declaration: Declaration) -> Declaration:
+        is_fixed = self._kernel.is_invariant  # the others move the weights
+        return declaration.with_target(sparsified(declaration.target)) if is_fixed else declaration
+
+    def _read_data(self, declaration: Declaration) -> Batch | None:
+        """The data that this kernel was given, checked."""
+        return None
+
+    def _default_start(self, data: Batch | None, chains: Shape) -> Values:
+        return {}
+
+    def _check_thinning(self, thinning: int) -> None:
+        """Warn if this kernel's draws lose by being thinned."""
+
     def _start(
-        self, key: Key, declaration: Declaration, chains: Shape, init_values: Any | None
+        self,
+        key: Key,
+        declaration: Declaration,
+        data: Batch | None,
+        chains: Shape,
+        given: Values,
     ) -> Any:
         """The first state of chains with the leading shape `chains`."""
-        batch_shape = (*chains, *declaration.rows)
-        given = {} if init_values is None else _checked(init_values, declaration, batch_shape)
-        return compiled_start(key, declaration.target, self._kernel, batch_shape, given)
+        given, batch_shape = (
+            given or self._default_start(data, chains),
+            (*chains, *declaration.rows),
+        )
+        return compiled_start(key, declaration.target, self._kernel, batch_shape, given, data)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({getattr(self._model, '__name__', self._model)})"
 
 
-class BlockGibbs(Sampler):
-    """Block Gibbs sampling: each sweep redraws every free layer from its exact conditional.
+class _FreeSites:
+    """A model with its observed sites and factors hidden.
 
-    A layer x with the bias b and neighbours y is drawn from its own family under the field
-    b + Σ weight · y (Smolensky 1986; Geman and Geman 1984). Clamped sites stay fixed, so the same
-    kernel samples the joint or a posterior. It is a kernel of the host's `MCMC`, of `run_chains`,
-    and of the contrastive objectives.
-
-    Args:
-        model: a model function whose free sites are all conjugate; `explain` shows which are.
+    ArviZ would export each as a pointwise log-likelihood, which without log Z it is not, and `loo`
+    would then be silently meaningless.
     """
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model, block_gibbs.BlockGibbs())
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        def hide_observed(message: Message) -> None:
+            if message["type"] == "sample" and message["is_observed"]:
+                message["stop"] = True
+
+        with self._sampler.host.intercept(hide_observed, lambda message: None):
+            self._sampler._run_model((args, kwargs))
+
+    def __eq__(self, other: object) -> bool:
+        """NumPyro's `Gibbs` insists that its blocks share one model."""
+        return self._sampler._model == (
+            other._sampler._model if isinstance(other, _FreeSites) else other
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._sampler._model)
 
 
 def check_sampler(host: Host, kernel: Any) -> None:
     if not isinstance(kernel, Sampler):
         raise TypeError(
-            f"kernel must be an ebmppl kernel, such as ebm.BlockGibbs(model), but it is "
+            "kernel must be an ebmppl kernel, such as ebm.BlockGibbs(model), but it is "
             f"{kernel!r:.80}."
         )
     if kernel.host.name != host.name:
         raise TypeError(
             f"This kernel comes from ebmppl.{kernel.host.name}, but it was given to "
             f"ebmppl.{host.name}. Use one of them throughout."
+        )
+
+
+def check_invariant(host: Host, kernel: Any, user: str, fix: str = "") -> None:
+    check_sampler(host, kernel)
+    if not kernel._kernel.is_invariant:
+        raise ValueError(
+            f"{user} needs a kernel that samples the model, but {type(kernel).__name__} doesn't "
+            f"leave the model's distribution invariant. Use ebm.BlockGibbs(model){fix}."
         )
 
 
@@ -98,27 +135,37 @@ def check_free_sites(option: str, names: Any, declaration: Declaration) -> None:
         )
 
 
-def _checked(init_values: Any, declaration: Declaration, batch_shape: Shape) -> Values:
-    """A caller's starting values, flat."""
+def flat_start(init_values: Any, declaration: Declaration, chains: Shape) -> Values:
+    """A caller's starting values, checked, as their layers hold them."""
+    if init_values is None:
+        return {}
     if not isinstance(init_values, Mapping):
         raise TypeError(
             f"The initial values must be a dict by site name, not a {type(init_values).__name__}."
         )
     check_free_sites("The dict of initial values", init_values, declaration)
-    target, values = declaration.target, {}
-    for name, x in init_values.items():
-        layer = target[name]
-        if target.ops.is_concrete(x):
-            x = as_numpy(x, f"The initial values of {name!r}")
-        allowed = dict.fromkeys(
-            [(*batch_shape, *layer.shape), (*declaration.rows, *layer.shape), layer.shape]
+    return {name: _flat_site(name, x, declaration, chains) for name, x in init_values.items()}
+
+
+def _flat_site(name: str, x: Any, declaration: Declaration, chains: Shape) -> Array:
+    target, about = declaration.target, declaration.recording.sites[name].about
+    ops, layer = target.ops, target[name]
+    if ops.is_concrete(x):
+        x = as_numpy(x, f"The initial values of {name!r}")
+    shapes = [(*chains, *about.shape), about.shape, about.shape[len(declaration.rows) :]]
+    if tuple(x.shape) not in shapes:
+        raise ValueError(
+            f"The initial values of {name!r} have the shape {tuple(x.shape)}, but they need one "
+            f"of {list(dict.fromkeys(shapes))}: a value for each chain, or one for all."
         )
-        if tuple(x.shape) not in allowed:
-            raise ValueError(
-                f"The initial values of {name!r} have the shape {tuple(x.shape)}, but they need "
-                f"one of {list(allowed)}: a value for each chain, or one for all."
-            )
+    if about.codec is None:
         if isinstance(x, np.ndarray):
             check_values(name, layer.family, x)
-        values[name] = layer.flattened(target.ops.asarray(x, target.offset))
-    return values
+        return layer.flattened(ops.asarray(x, target.offset))
+    flat = layer.flattened(about.codec.from_site(ops.asarray(x, target.offset)))
+    if ops.is_concrete(flat) and not layer.family.contains(ops.to_numpy(flat)).all():
+        raise ValueError(
+            f"Site {name!r} is {about.label}, and some of its initial values lie outside its "
+            "support or on its edge. Start it from values inside."
+        )
+    return flat

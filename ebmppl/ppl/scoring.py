@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, compiled
+from ebmppl.density import exact
 from ebmppl.density.target import Batch, Target
-from ebmppl.partition import exact
 from ebmppl.partition.estimate import Estimate
 from ebmppl.partition.methods import Settings, estimate_log_mass
 from ebmppl.ppl.assembly import Declaration

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Key, compiled, tree_map
-from ebmppl.density import gaussian
+from ebmppl.density import exact, gaussian
 from ebmppl.density.target import Batch, Values
 from ebmppl.objectives.base import Objective
-from ebmppl.partition import exact
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.centering import Offsets, find_pulls, mean_fields
 from ebmppl.ppl.data import as_call

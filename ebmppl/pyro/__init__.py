@@ -8,6 +8,7 @@ from ebmppl.ppl import fit as _fit
 from ebmppl.ppl import primitives as _primitives
 from ebmppl.ppl import run_chains as _run_chains
 from ebmppl.ppl import scoring as _scoring
+from ebmppl.ppl.edge_list import EdgeList
 from ebmppl.ppl.host import bind as _bind
 
 try:
@@ -20,8 +21,22 @@ except ModuleNotFoundError as error:
 from ebmppl.pyro import models
 from ebmppl.pyro.distributions import OneHot, Spin
 from ebmppl.pyro.host import HOST as _HOST
-from ebmppl.pyro.kernels import BlockGibbs
-from ebmppl.pyro.objectives import ContrastiveDivergence, ExactLikelihood, PersistentCD
+from ebmppl.pyro.kernels import (
+    BlockGibbs,
+    CustomKernel,
+    DiscreteLangevin,
+    FastWeights,
+    GibbsWithGradients,
+    Herding,
+    ParallelTempering,
+    TemperedTransitions,
+)
+from ebmppl.pyro.objectives import (
+    ContrastiveDivergence,
+    ExactLikelihood,
+    FastPersistentCD,
+    PersistentCD,
+)
 
 couple = _bind(_HOST, _primitives.couple)
 data_plate = _bind(_HOST, _primitives.data_plate)
@@ -41,10 +56,19 @@ log_likelihood = _bind(_HOST, _scoring.log_likelihood)
 __all__ = [
     "BlockGibbs",
     "ContrastiveDivergence",
+    "CustomKernel",
+    "DiscreteLangevin",
+    "EdgeList",
     "ExactLikelihood",
+    "FastPersistentCD",
+    "FastWeights",
+    "GibbsWithGradients",
+    "Herding",
     "OneHot",
+    "ParallelTempering",
     "PersistentCD",
     "Spin",
+    "TemperedTransitions",
     "binarize",
     "clamp",
     "couple",

@@ -13,6 +13,7 @@ import torch
 from pyro.poutine.util import site_is_subsample
 
 from ebmppl.arrays import Array, Backend, Key, Shape, torch_backend
+from ebmppl.density.families import Family
 from ebmppl.ppl.data import as_numpy
 from ebmppl.ppl.host import Description, Hook, Host, Message, Optimizer
 from ebmppl.pyro import messages, provenance
@@ -30,8 +31,9 @@ class PyroHost:
     def param(self, name: str, init: Array | Callable[[Key], Array]) -> Array:
         return pyro.param(name, (lambda: init(torch_backend.key(None))) if callable(init) else init)
 
-    def bernoulli_layer(self, name: str, logits: Array, obs: Array | None = None) -> Array:
-        return pyro.sample(name, dist.Bernoulli(logits=logits).to_event(1), obs=obs)
+    def layer(self, name: str, family: Family, logits: Array, obs: Array | None = None) -> Array:
+        units = messages.distribution(family, logits)
+        return pyro.sample(name, units.to_event(len(units.batch_shape)), obs=obs)
 
     def plate(self, name: str, size: int) -> AbstractContextManager[Any]:
         return pyro.plate(name, size)
@@ -84,18 +86,21 @@ class PyroHost:
         return messages.describe(message)
 
     def stand_in(self, description: Description) -> Array:
+        if description.codec is not None:
+            return description.codec.to_site(torch.zeros(description.layer_shape))
         assert description.declared is not None
         return description.declared.bias.new_ones(()).expand(description.shape)
+
+    def draw(self, distribution: Any, count: int) -> Array:
+        with self.isolated(0):
+            return distribution.sample((count,))
 
     def site_value(self, value: Any, description: Description) -> Array:
         if not torch.is_tensor(value):
             value = torch_backend.asarray(as_numpy(value, "An observed value"))
         if description.declared is not None:
-            value = value.to(
-                description.declared.bias.dtype
-                if description.declared.bias.is_floating_point()
-                else torch.get_default_dtype()
-            )
+            bias = description.declared.bias
+            value = value.to(bias.dtype if bias.is_floating_point() else torch.get_default_dtype())
         return value[...]
 
     def initial_value(self, message: Message, use_store: bool) -> tuple[Any, bool]:
@@ -131,8 +136,8 @@ class PyroHost:
     def optimizer(self, optimizer: Any) -> Optimizer:
         return PyroOptimizer(optimizer)
 
-    def adam(self, step_sizes: np.ndarray) -> Optimizer:
-        return ScheduledAdam(step_sizes)
+    def adam(self, step_sizes: np.ndarray, momentum: float) -> Optimizer:
+        return ScheduledAdam(step_sizes, momentum)
 
     def unvalidated(self) -> AbstractContextManager[Any]:
         return pyro.validation_enabled(False)

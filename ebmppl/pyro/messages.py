@@ -8,10 +8,12 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
+from torch.distributions import biject_to
 from torch.distributions.utils import probs_to_logits
 
 from ebmppl.arrays import Array, Shape
 from ebmppl.density import families
+from ebmppl.ppl.codecs import Bijection, Codec, Index
 from ebmppl.ppl.host import Declared, Description, Message
 from ebmppl.pyro.distributions import OneHot, Spin
 
@@ -40,14 +42,20 @@ def describe(message: Message) -> Description:
     row_weight = math.prod(frame.full_size / frame.size for frame in frames)
     factors = [message["scale"] / row_weight, message["mask"], *masks]
     label = type(base).__name__
+    declared = None if masks_units else _declared(base, len(outer.batch_shape))
+    is_factor = isinstance(base, dist.Unit)
+    support = None if declared or is_factor else _support(outer)
     return Description(
         label=f"{label} with a mask on its units" if masks_units else label,
-        declared=None if masks_units else _declared(base, len(outer.batch_shape)),
+        declared=declared,
+        codec=None if support is None else _codec(base, support),
+        support=None if masks_units else support,
+        plates=frozenset(frame.name for frame in message["cond_indep_stack"] if frame.vectorized),
         batch_shape=tuple(outer.batch_shape),
         event_shape=tuple(outer.event_shape),
         strength=_product([x for x in factors if x is not None]),
         row_weight=row_weight,
-        is_factor=isinstance(base, dist.Unit),
+        is_factor=is_factor,
     )
 
 
@@ -91,6 +99,33 @@ def _declared(fn: Any, num_batch_axes: int) -> Declared | None:
         )
         return Declared(families.OneHot(fn.event_shape[0]), logits)
     return None
+
+
+def _support(fn: Any) -> Any | None:
+    try:
+        return None if dist.constraints.is_dependent(fn.support) else fn.support
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _codec(base: Any, support: Any) -> Codec | None:
+    if isinstance(base, dist.Categorical):
+        return Index(base.param_shape[-1])
+    if isinstance(base, dist.MixtureSameFamily):  # torch has no map onto its own constraint
+        shared = base.component_distribution.support
+        support = support if any(map(torch.is_tensor, vars(shared).values())) else shared
+    try:
+        if isinstance(base, dist.Delta) or support.is_discrete:
+            return None
+        return Bijection(biject_to(support), support)
+    except NotImplementedError:
+        return None
+
+
+def distribution(family: families.Family, logits: Array) -> Any:
+    if isinstance(family, families.OneHot):
+        return OneHot(logits, family.allow_off)
+    return Spin(logits) if isinstance(family, families.Spin) else dist.Bernoulli(logits=logits)
 
 
 def _product(factors: list[Any]) -> Array | None:

@@ -39,6 +39,7 @@ class _Guide:
         declaration = reader.assemble(recording)
         if is_first:
             self.objective._check(declaration)
+            reader.check_rows(declaration)
         else:
             check_data(recording)
         self._reader = reader
@@ -107,6 +108,10 @@ class ContrastiveDivergence(losses.ContrastiveDivergence, PyroLoss):
 
 class PersistentCD(losses.PersistentCD, PyroLoss):
     __doc__ = losses.PersistentCD.__doc__
+
+
+class FastPersistentCD(losses.FastPersistentCD, PyroLoss):
+    __doc__ = losses.FastPersistentCD.__doc__
 
 
 class ExactLikelihood(losses.ExactLikelihood, PyroLoss):

@@ -60,7 +60,7 @@ def test_the_figures_are_arvizs_and_slow_chains_are_found():
 
 
 def test_runs_that_cannot_be_judged_are_not_ok():
-    assert kinds({"v": coins(1000, 4, 2)}) == {"too_few_draws"}
+    assert kinds({"v": coins(8, 4, 2)}) == {"too_few_draws"}
     assert kinds({"v": coins(1, 2001, 2)}) == {"one_chain"}
     assert kinds({"x": np.full((4, 100), np.nan)}) == {"not_finite"}
 
@@ -84,7 +84,7 @@ def test_a_model_that_mixes_is_ok_from_both_drivers(ppl):
     draws = ppl.ebm.run_chains(kernel, num_chains=8, seed=0, progress_bar=False)
     report = ebmppl.diagnose(draws)
     assert report.ok
-    assert list(report.ess) == ["v", "h", "y", "log density"]
+    assert list(report.ess) == ["v", "h", "y", "log density", "slowest projections"]
     assert len(az.summary(draws)) == 8
     assert ebmppl.diagnose(ppl.mcmc(kernel, num_chains=4, num_samples=1000)).ok
 
@@ -94,4 +94,95 @@ def test_chains_stuck_in_different_modes_are_found(ppl):
         {"W_vh": np.full((12, 2), 0.8)}
     )
     kernel = ppl.ebm.BlockGibbs(zoo.model(ppl, graph))
-    assert "r_hat" in kinds(ppl.ebm.run_chains(kernel, num_chains=20, seed=0, progress_bar=False))
+    report = ebmppl.diagnose(ppl.ebm.run_chains(kernel, num_chains=20, seed=0, progress_bar=False))
+    assert "ParallelTempering" in next(p for p in report.problems if p.kind == "modes").advice
+    short = ppl.ebm.run_chains(kernel, num_chains=500, num_samples=4, seed=0, progress_bar=False)
+    assert "nested_r_hat" in kinds(short)
+
+
+def autoregressive(shape, rho, seed=0):
+    """Stationary along the second axis."""
+    noise = np.random.default_rng(seed).normal(size=shape)
+    noise[:, 0] /= np.sqrt(1 - rho**2)
+    return np.sqrt(1 - rho**2) * lfilter([1], [1, -rho], noise, axis=1)
+
+
+def test_a_slow_pattern_spread_over_units_that_each_look_mixed_is_found():
+    rng = np.random.default_rng(0)
+    modes = np.array([1, -1] * 4)[:, None, None] * rng.choice([-1, 1], 600)
+    report = ebmppl.diagnose({"v": rng.random((8, 1000, 600)) < 0.5 + 0.04 * modes})
+    assert report.r_hat["v"].max() < 1.01
+    assert "modes" in {problem.kind for problem in report.problems}
+
+
+def test_slow_chains_are_not_said_to_be_in_different_modes():
+    assert kinds({"x": autoregressive((8, 400, 2), 0.99)}) == {"r_hat", "ess"}
+
+
+def test_a_large_run_gets_the_figures_that_arviz_gives_for_its_draws():
+    draws = (autoregressive((20, 1000, 30), 0.8) > 0.5).astype(np.int8)
+    report, container = ebmppl.diagnose({"v": np.tile(draws, 30)}), ebmppl.to_arviz({"v": draws})
+    np.testing.assert_allclose(
+        report.r_hat["v"][:30], az.rhat(container, method="split")["v"], rtol=1e-5
+    )
+    # Two estimators of one figure, each with a relative error of about 1 / sqrt(ESS / 10).
+    np.testing.assert_allclose(
+        report.ess["v"][:30], az.ess(container, method="mean")["v"], rtol=0.2
+    )
+
+
+def test_many_short_chains_are_judged_by_nested_r_hat():
+    sound = {"x": autoregressive((1000, 4, 3), 0.9)}
+    assert kinds(sound) == {"too_few_draws"}
+    assert ebmppl.diagnose(sound, num_superchains=10).ok
+    assert ebmppl.diagnose({"v": coins(1000, 4, 2)}).ok
+    remembering = {"x": sound["x"] + 0.2 * np.arange(10).repeat(100)[:, None, None]}
+    assert [p.kind for p in ebmppl.diagnose(remembering, num_superchains=10).problems] == [
+        "nested_r_hat"
+    ]
+
+
+@pytest.mark.skipif(not hasattr(az, "rhat_nested"), reason="only ArviZ 1.x has it")
+def test_nested_r_hat_is_arvizs():
+    draws = {"x": autoregressive((64, 4, 3), 0.9)}
+    expected = az.rhat_nested(
+        ebmppl.to_arviz(draws), superchain_ids=np.arange(8).repeat(8), method="identity"
+    )
+    np.testing.assert_allclose(ebmppl.diagnose(draws, num_superchains=8).r_hat["x"], expected["x"])
+
+
+def test_many_short_chains_of_a_model_that_mixes_are_ok_without_more_ado(ppl):
+    kernel = ppl.ebm.BlockGibbs(zoo.model(ppl, zoo.RBM))
+    draws = ppl.ebm.run_chains(kernel, num_chains=1000, num_samples=4, seed=0, progress_bar=False)
+    report = ebmppl.diagnose(draws)
+    assert (report.ok, report.num_superchains) == (True, 16)
+
+
+def test_runs_are_compared_by_their_smallest_ess_per_second(ppl):
+    kernel = ppl.ebm.BlockGibbs(zoo.model(ppl, zoo.RBM))
+    timed, untimed = (
+        ppl.ebm.run_chains(kernel, num_chains=8, progress_bar=False),
+        {"v": coins(4, 500, 2)},
+    )
+    table = ebmppl.compare_runs({"a": timed, "b": untimed, "c": untimed}, seconds={"c": 2})
+    smallest = min(x.min() for x in ebmppl.diagnose(timed).ess.values())
+    assert table.loc["a", "ess_per_second"] == smallest / timed.posterior.attrs["sampling_time"]
+    assert np.isnan(table.loc["b", "ess_per_second"])
+    assert table.loc["c", "ess_per_second"] == table.loc["c", "min_ess"] / 2
+
+
+def test_short_chains_that_have_forgotten_their_starts_can_still_be_caught():
+    sound = autoregressive((320, 40, 2), 0.5)
+    drifting, split = (
+        sound + np.linspace(0, 0.3, 40)[:, None],
+        sound + 5 * coins(320, 1, 1, rate=0.5),
+    )
+    for x, expected in ((sound, []), (drifting, ["drift"]), (split, ["modes"])):
+        found = ebmppl.diagnose({"x": x}, num_superchains=16).problems
+        assert [problem.kind for problem in found if problem.kind != "ess"] == expected
+
+
+def test_superchains_with_one_start_between_them_are_refused(ppl):
+    kernel = ppl.ebm.BlockGibbs(zoo.model(ppl, zoo.RBM))
+    with pytest.raises(ValueError, match="same start"):
+        ppl.ebm.run_chains(kernel, num_superchains=4, init_values={"v": np.ones((4, 3))})

@@ -150,3 +150,25 @@ def test_a_preprocess_written_in_numpy_is_refused(ppl):
             preprocess=lambda key, rows: np.asarray(rows),
             progress_bar=False,
         )
+
+
+@pytest.mark.skipif(not hasattr(numpyro.infer, "Gibbs"), reason="this NumPyro has no Gibbs")
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("tempered", [False, True])
+def test_a_kernel_is_a_block_of_the_stock_gibbs_beside_nuts(ppl, is_first, tempered):
+    graph = zoo.ALL["continuous factor"]
+    model = zoo.model(ppl, graph)
+    ours = ppl.ebm.BlockGibbs(model)
+    ours = ppl.ebm.TemperedTransitions(ours, 3) if tempered else ours
+    blocks = [(ours, ["h"]), (numpyro.infer.NUTS(model), None)][:: 1 if is_first else -1]
+    mcmc = MCMC(numpyro.infer.Gibbs(blocks), num_warmup=200, num_samples=3000, progress_bar=False)
+    mcmc.run(KEY)
+    for name, x in mcmc.get_samples(True).items():
+        assert_chain_means(x, graph.table().mean(name))
+
+
+@pytest.mark.skipif(not hasattr(numpyro.infer, "Gibbs"), reason="this NumPyro has no Gibbs")
+def test_replicas_that_other_blocks_would_outdate_are_refused(ppl):
+    kernel = ppl.ebm.ParallelTempering(ppl.ebm.BlockGibbs(zoo.model(ppl, RBM)))
+    with pytest.raises(ValueError, match="can't be a block.*TemperedTransitions"):
+        numpyro.infer.Gibbs([(kernel, None)])

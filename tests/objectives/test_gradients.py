@@ -5,9 +5,10 @@ import pytest
 
 from tests import oracle, zoo
 from tests.checks import Z, assert_close
+from tests.kernels.test_conformance import KERNELS
 
 NUM_CHAINS = 40_000
-each_graph = pytest.mark.parametrize("graph", zoo.GRAPHS.values(), ids=zoo.GRAPHS)
+each_graph = pytest.mark.parametrize("graph", zoo.ALL.values(), ids=zoo.ALL)
 
 
 def ascent(svi, start, *data):
@@ -18,9 +19,11 @@ def ascent(svi, start, *data):
 
 
 def exact_ascent(graph, **data):
-    return oracle.gradient(
+    slopes = oracle.gradient(
         lambda p: graph.with_params(p).log_likelihood(**data).mean(), graph.params
     )
+    unused = {name: x == 0 for name, x in graph.params.items() if graph.is_sparse}
+    return {name: np.where(unused.get(name, False), 0, x) for name, x in slopes.items()}
 
 
 def assert_within_error(found, expected, graph, count):
@@ -36,6 +39,10 @@ def assert_within_error(found, expected, graph, count):
 @each_graph
 def test_the_exact_objective_has_the_likelihoods_value_and_gradient(ppl, graph):
     data = zoo.rows(graph, 3)
+    if graph is zoo.ALL["continuous factor"]:
+        with pytest.raises(ValueError, match="every value of 'v', which is continuous"):
+            ppl.svi(zoo.model(ppl, graph), ppl.ebm.ExactLikelihood(), rate=0.0).step(data)
+        return
     svi = ppl.svi(zoo.model(ppl, graph), ppl.ebm.ExactLikelihood(), rate=0.0)
     assert_close(svi.step(data), -graph.log_likelihood(v=data).sum())
     found = ascent(svi, graph.params, data)
@@ -63,6 +70,34 @@ def test_persistent_chains_reach_equilibrium_and_give_the_likelihoods_gradient(p
     assert_within_error(
         ascent(svi, graph.params, data), exact_ascent(graph, v=data), graph, NUM_CHAINS
     )
+
+
+@pytest.mark.parametrize("kind", [*list(KERNELS)[1:], "fast weights"])
+def test_every_kernel_gives_the_likelihoods_gradient_as_the_negative_phase(ppl, kind):
+    model, data, count = zoo.model(ppl, zoo.RBM), zoo.rows(zoo.RBM, 3), NUM_CHAINS // 4
+    expected = exact_ascent(zoo.RBM, v=data)
+    if kind == "fast weights":  # which vanish only where the gradient does
+        data = zoo.rows(zoo.RBM, NUM_CHAINS)
+        expected = {name: 0 * x for name, x in expected.items()}
+        objective = ppl.ebm.FastPersistentCD(ppl.ebm.BlockGibbs(model), count)
+    else:
+        make, steps, _ = KERNELS[kind]
+        objective = ppl.ebm.PersistentCD(make(ppl.ebm, model), count, num_steps=steps // 10)
+    svi = ppl.svi(model, objective, rate=0.0)
+    for _ in range(10):
+        svi.step(data)
+    assert_within_error(ascent(svi, zoo.RBM.params, data), expected, zoo.RBM, count)
+
+
+def test_fast_weights_carry_the_chains_towards_the_data(ppl):
+    """With the weights held, θ grows until the chains' pull balances its own decay."""
+    model, data = zoo.model(ppl, zoo.RBM), np.tile(zoo.rows(zoo.RBM, 1), (4, 1))
+    objective = ppl.ebm.FastPersistentCD(ppl.ebm.BlockGibbs(model), 10_000, step_size=0.5, decay=1)
+    svi = ppl.svi(model, objective, rate=0.0)
+    for _ in range(100):
+        svi.step(data)
+    plain = abs(exact_ascent(zoo.RBM, v=data)["b_v"]).max()
+    assert abs(ascent(svi, zoo.RBM.params, data)["b_v"]).max() < plain / 10
 
 
 @pytest.mark.parametrize("num_steps", [1, 2])

@@ -32,10 +32,10 @@ def pseudo_log_likelihood(graph, **rows):
 
 @pytest.mark.parametrize(
     ("name", "visible"),
-    [(name, "v") for name in zoo.GRAPHS] + [("labelled", "vy"), ("triangle", "vg")],
+    [(name, "v") for name in zoo.SUMMABLE] + [("labelled", "vy"), ("triangle", "vg")],
 )
 def test_a_contrastive_loss_reports_the_negative_pseudo_log_likelihood(ppl, name, visible):
-    graph = zoo.GRAPHS[name]
+    graph = zoo.ALL[name]
     model, rows = zoo.model(ppl, graph, visible), {n: zoo.rows(graph, 2, n) for n in visible}
     svi = ppl.svi(model, pcd(ppl, model), rate=0.0)
     assert_close(svi.step(*rows.values()), -pseudo_log_likelihood(graph, **rows))
@@ -132,7 +132,7 @@ def test_objectives_that_do_not_apply_name_one_that_does(ppl):
     with pytest.raises(ValueError, match=r"2\^30 states.*Use PersistentCD"):
         ebm.fit(large, data, objective=ebm.ExactLikelihood())
     wide = zoo.graph({"v": ("bernoulli", 30), "h": ("spin", 20), "g": ("spin", 20)}, "vh hg")
-    with pytest.raises(ValueError, match="hidden layers are coupled to each other"):
+    with pytest.raises(ValueError, match="hidden units are coupled to each other"):
         ebm.fit(zoo.model(ppl, wide), data)
 
 

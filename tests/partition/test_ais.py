@@ -10,7 +10,7 @@ def ais(ppl, model, **options):
     return ppl.ebm.log_partition(model, method="ais", progress_bar=False, **options)
 
 
-@pytest.mark.parametrize("graph", zoo.GRAPHS.values(), ids=zoo.GRAPHS)
+@pytest.mark.parametrize("graph", zoo.ALL.values(), ids=zoo.ALL)
 def test_the_estimate_is_within_its_error_of_the_enumerated_log_z(ppl, graph):
     z = ais(ppl, zoo.model(ppl, graph), num_chains=2000, num_temperatures=30)
     assert z.method == "ais"

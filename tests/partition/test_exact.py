@@ -12,7 +12,7 @@ from tests.checks import assert_close
 from tests.oracle import Graph, Units
 
 NAN = np.nan
-each_graph = pytest.mark.parametrize("graph", zoo.GRAPHS.values(), ids=zoo.GRAPHS)
+each_graph = pytest.mark.parametrize("graph", zoo.SUMMABLE.values(), ids=zoo.SUMMABLE)
 
 
 @each_graph
@@ -151,7 +151,7 @@ def test_large_coupled_hidden_layers_are_refused(ppl):
         {"v": ("bernoulli", 2), "h": ("bernoulli", 30), "g": ("bernoulli", 30)}, "vh hg"
     )
     for function in (ppl.ebm.encode, ppl.ebm.free_energy, ppl.ebm.log_likelihood):
-        with pytest.raises(ValueError, match=r"2\^30 states.*between hidden layers"):
+        with pytest.raises(ValueError, match=r"2\^30 states.*among hidden units"):
             function(zoo.model(ppl, graph), np.ones((1, 2)))
 
 

@@ -25,7 +25,7 @@ def assert_density_is_the_hosts(ppl, model, *args):
     assert_close(draws.sample_stats["lp"][:, 0], [ppl.log_joint(model, s, *args) for s in states])
 
 
-@pytest.mark.parametrize("graph", zoo.GRAPHS.values(), ids=zoo.GRAPHS)
+@pytest.mark.parametrize("graph", zoo.ALL.values(), ids=zoo.ALL)
 def test_the_hosts_own_trace_gives_the_oracles_density(ppl, graph):
     state = {name: x[0] for name, x in graph.table().draw(1).items()}
     shaped = {name: x.reshape(graph.layers[name].bias.shape) for name, x in state.items()}
@@ -192,11 +192,11 @@ def test_explain_lists_each_site_with_its_update_and_the_reason(ppl):
     ]
 
 
-def test_explain_shows_why_a_site_is_refused(ppl):
+def test_explain_shows_why_a_site_is_not_conjugate(ppl):
     def model():
         ppl.factor("extra", rbm_body(ppl)[1].sum() * 1.0)
 
-    assert "h Bernoulli (2,) v refused the factor 'extra' depends on it" in " ".join(
+    assert "h Bernoulli (2,) v informed Metropolis the factor 'extra' depends on it" in " ".join(
         ppl.ebm.explain(model).split()
     )
 

@@ -1,4 +1,4 @@
-"""Models that block Gibbs would sample wrongly are refused, with the site and the cause."""
+"""Models that would be sampled wrongly are refused, with the site and the cause."""
 
 import numpy as np
 import pytest
@@ -17,52 +17,9 @@ def refused(message):
     return register
 
 
-@refused("Site 'h'.*the site 'x' depends on it")
-def directed_edge(ppl):
-    bernoulli(ppl, "x", rbm_body(ppl)[1] * 2.0)
-
-
-@refused("Site 'h'.*the site 'x' depends on it")
-def observed_child_behind_a_threshold(ppl):
-    rate = ppl.xp.where(rbm_body(ppl)[1] > 0, 2.0, 1.0)
-    ppl.sample("x", ppl.dist.Poisson(rate).to_event(1), obs=ppl.array([1, 2]))
-
-
-@refused("Site 'h'.*the site 'x' depends on it")
-def scale_of_a_normal(ppl):
-    ppl.sample("x", ppl.dist.Normal(0.0, 1.0 + rbm_body(ppl)[1]).to_event(1))
-
-
-@refused("Site 'h'.*the site 'x' depends on it")
-def write_into_a_buffer(ppl):
-    h, logits = rbm_body(ppl)[1], ppl.array(np.zeros(4))
-    if ppl.name == "pyro":
-        logits[:2] = h
-    else:
-        logits = logits.at[:2].set(h)
-    bernoulli(ppl, "x", logits)
-
-
-@refused("Site 'h'.*the site 'x' depends on it|can't be traced")
-def index_into_a_table(ppl):
-    index = ppl.xp.astype(rbm_body(ppl)[1][0], ppl.xp.int32)
-    bernoulli(ppl, "x", ppl.array(W)[index])
-
-
 @refused("can't be traced")
 def python_branch(ppl):
     bernoulli(ppl, "x", [1.0] if rbm_body(ppl)[1].sum() > 1 else [-1.0])
-
-
-@refused("Site 'v'.*the factor 'extra' depends on it")
-def plain_factor(ppl):
-    ppl.factor("extra", rbm_body(ppl)[0].sum() * 1.0)
-
-
-@refused("Site 'v'.*takes a function of it")
-def function_of_a_layer(ppl):
-    v, h = bernoulli(ppl, "v", np.zeros(3)), bernoulli(ppl, "h", np.zeros(2))
-    ppl.ebm.couple("vh", 2.0 * v - 1, ppl.array(W), h)
 
 
 @refused("Site 'W'.*the weight of the coupling 'vh' depends on it")
@@ -70,16 +27,58 @@ def prior_over_a_weight(ppl):
     rbm_body(ppl, W=ppl.sample("W", ppl.dist.Normal(0.0, 1.0).expand([3, 2]).to_event(2)))
 
 
-@refused("Site 'v'.*'vv' couples it to itself")
-def self_coupling(ppl):
-    v = rbm_body(ppl)[0]
-    ppl.ebm.couple("vv", v, ppl.array(np.ones((3, 3))), v)
+@refused("'b' is not inside a plate.*leaves log Z out")
+def bias_shared_by_the_rows(ppl):
+    b = ppl.sample("b", ppl.dist.Normal(ppl.array(np.zeros(3)), 1.0).to_event(1))
+    with ppl.plate("rows", 3):
+        rbm_body(ppl, ppl.array(np.eye(3)), b=b)
 
 
-@refused("Site 'x'.*it is Laplace, and a layer must be")
-def unknown_family(ppl):
-    x = ppl.sample("x", ppl.dist.Laplace(ppl.array(np.zeros(3)), 1.0).to_event(1))
-    ppl.ebm.couple("xh", x, ppl.array(W), rbm_body(ppl)[1])
+@refused("'across' is not inside a plate with them")
+def factor_across_the_rows(ppl):
+    with ppl.plate("rows", 3):
+        v = rbm_body(ppl)[0]
+    ppl.factor("across", ppl.xp.cos(1.0 * v.sum(0)))
+
+
+@refused("rows of the plate depend on each other, through 'smooth'")
+def rows_that_interact(ppl):
+    with ppl.plate("time", 5):
+        v = rbm_body(ppl)[0]
+        ppl.factor("smooth", 1.0 * (v * ppl.xp.roll(v, 1, axis=0)).sum(-1))
+
+
+@refused("Site 'n'.*it is Poisson, and a free site must be")
+def unbounded_count(ppl):
+    ppl.sample("n", ppl.dist.Poisson(ppl.array(2)))
+
+
+@refused("Site 'x'.*its support depends on the site 'top'")
+def moving_support(ppl):
+    ppl.sample(
+        "x", ppl.dist.Uniform(ppl.array(0), ppl.sample("top", ppl.dist.HalfNormal(ppl.array(1))))
+    )
+
+
+@refused("edges reach the units 3 and 1")
+def edge_out_of_range(ppl):
+    rbm_body(ppl, W=ppl.ebm.EdgeList([[0, 1], [3, 0]]))
+
+
+@refused("2 edges, but their weights have the shape")
+def too_many_edge_weights(ppl):
+    rbm_body(ppl, W=ppl.ebm.EdgeList([[0, 1], [1, 0]], np.ones(3)))
+
+
+@refused("edges must hold the numbers of units")
+def negative_edge(ppl):
+    rbm_body(ppl, W=ppl.ebm.EdgeList([[0, -1]]))
+
+
+@refused("improper")
+def normal_coupled_too_strongly_to_itself(ppl):
+    x = ppl.sample("x", ppl.dist.Normal(ppl.array(np.zeros(2)), 1.0).to_event(1))
+    ppl.ebm.couple("xx", x, ppl.ebm.EdgeList([[0, 1]], 2.0), x)
 
 
 @refused("site 'y', which is Categorical.*Use ebm.OneHot")
@@ -164,14 +163,3 @@ def test_the_model_is_refused(ppl, case):
     model, message = CASES[case]
     with pytest.raises(ValueError, match=message):
         ppl.ebm.run_chains(ppl.ebm.BlockGibbs(lambda: model(ppl)), progress_bar=False)
-
-
-@pytest.mark.parametrize("through", ["site", "argument"])
-def test_a_bias_computed_from_the_visible_layer_is_no_covariate(ppl, through):
-    def model(x):
-        with ppl.ebm.data_plate(x):
-            v = bernoulli(ppl, "v", np.zeros(3), obs=x)
-            bernoulli(ppl, "h", (v if through == "site" else x) @ ppl.array(W))
-
-    with pytest.raises(ValueError, match="Site 'v'.*the site 'h' depends on it"):
-        ppl.ebm.log_likelihood(model, np.ones((2, 3)))

@@ -25,13 +25,16 @@ class Plan(NamedTuple):
     """The layers whose states are listed, and the number of those states."""
 
     listed: tuple[str, ...]
-    num_states: int
+    num_states: Any
+    """An integer, or infinity where a continuous layer has no closed form."""
 
     @property
     def is_feasible(self) -> bool:
         return self.num_states <= 2**MAX_BITS
 
     def __str__(self) -> str:
+        if self.num_states == math.inf:
+            return f"every value of {quoted(self.listed)}, which is continuous and not conjugate"
         return f"2^{math.log2(self.num_states):.4g} states of {quoted(self.listed)}"
 
 
@@ -41,6 +44,8 @@ def plan(target: Target) -> Plan:
     Normal layers can only be integrated, so their discrete neighbours must be listed. Of the
     other layers, the uncoupled set with the most states is summed in closed form.
     """
+    if beyond := tuple(name for name in target.non_conjugate if target[name].family.states is None):
+        return Plan(beyond, math.inf)
     counts = {
         layer.name: len(layer.family.states) ** layer.num_groups
         for layer in target.layers
@@ -60,7 +65,7 @@ def cost(target: Target) -> int:
 def check_feasible(target: Target, what: str, fix: str = "") -> None:
     """Refuse to compute `what` if the sum over `target` is out of reach."""
     if not (cheapest := plan(target)).is_feasible:
-        fix = fix or "Make those layers smaller, or remove the couplings between hidden layers."
+        fix = fix or "Make those layers smaller, or remove the couplings among hidden units."
         raise ValueError(
             f"{what} would need a sum over {cheapest}, and the limit is 2^{MAX_BITS}. {fix}"
         )

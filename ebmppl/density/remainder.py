@@ -1,0 +1,55 @@
+"""The part of a log density that has no declared structure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from ebmppl.arrays import Array, Shape, array_tree, backend, tree_map
+from ebmppl.density.families import Natural
+
+
+class Terms(NamedTuple):
+    """A constant, and an addition to the natural parameters of some layers."""
+
+    offset: Array
+    naturals: dict[str, Natural]
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Remainder:
+    """strength · function(inputs, the values of `sites`, and of any fixed children).
+
+    The layers in `sites` are not conjugate. Given them, the remainder is a field on the layers in
+    `children`, which stay conjugate unless they are among the sites too.
+    """
+
+    function: Callable[[Any, dict[str, Array]], Terms] = field(metadata={"static": True})
+    sites: tuple[str, ...] = field(metadata={"static": True})
+    children: tuple[str, ...] = field(metadata={"static": True})
+    rows: Shape = field(metadata={"static": True})
+    """The batch axes along which the function itself differs."""
+    inputs: Any
+    """The model's params and arguments."""
+    fixed: dict[str, Array]
+    guesses: dict[str, Natural]
+    """Roughly where continuous sites lie, for starts and for the hot end of a ladder."""
+    strength: Array | None = None
+
+    @property
+    def free_sites(self) -> tuple[str, ...]:
+        return tuple(name for name in self.sites if name not in self.fixed)
+
+    def given(self, values: Mapping[str, Array]) -> Remainder:
+        known = {name: values[name] for name in (*self.sites, *self.children) if name in values}
+        return replace(self, fixed=self.fixed | known)
+
+    def terms(self) -> Terms:
+        """Once every site is fixed: the offset, and the fields on the children that are free."""
+        offset, naturals = self.function(self.inputs, self.fixed)
+        if (strength := self.strength) is None:
+            return Terms(offset, naturals)
+        offset = backend(offset).xp.where(strength == 0, 0.0, offset)  # it may be −∞
+        return Terms(strength * offset, tree_map(lambda x: strength[..., None] * x, naturals))

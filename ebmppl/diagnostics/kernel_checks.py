@@ -1,0 +1,114 @@
+"""What a kernel's own figures say. Each check knows its kernel by the figures that it finds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from ebmppl.diagnostics.problems import Problem
+
+Stats: TypeAlias = Mapping[str, np.ndarray]
+Findings: TypeAlias = Iterator[Problem | str]
+"""A string is a note: worth knowing, but no fault."""
+
+_MIN_SWAP_RATE, _MIN_TRANSITION_RATE = 0.2, 0.05
+_MIN_ROUND_TRIPS = 100
+_MAX_MOMENT_ERROR = 0.5
+"""In units of 1/√T, the most that independent draws of a 0/1 figure would typically be off by."""
+
+
+def is_herding(stats: Stats) -> bool:
+    return "moment_error" in stats
+
+
+def is_tempered(stats: Stats) -> bool:
+    return "beta" in stats
+
+
+def is_proposed(site: str, draws: np.ndarray, stats: Stats) -> bool:
+    informed = {f"acceptance_gwg_{site}", f"acceptance_langevin_{site}"}
+    return bool(informed & stats.keys()) or ("acceptance_hmc" in stats and draws.dtype.kind == "f")
+
+
+def findings(stats: Stats, is_nested: bool) -> Findings:
+    if "swap_rate" in stats:
+        yield from _ladder(stats, is_nested)
+    if "transition_rate" in stats:
+        yield from _transitions(stats["transition_rate"].mean())
+    if is_herding(stats):
+        yield from _herding(stats)
+    if "fast_weight" in stats:
+        yield (
+            "FastWeights doesn't leave the model's distribution invariant. These draws tour its "
+            "modes, but are no guide to their probabilities."
+        )
+    if count := np.sum(stats.get("diverging", 0)):
+        yield Problem(
+            "divergences",
+            f"{count} HMC steps diverged, so some region of the model may be out of reach.",
+            "Raise num_warmup, or reparametrize the model so that its scale varies less.",
+        )
+
+
+def mean_by_rung(x: np.ndarray) -> np.ndarray:
+    return x.reshape((-1, x.shape[-1])).mean(0, dtype=np.float64)
+
+
+def _ladder(stats: Stats, is_nested: bool) -> Findings:
+    rates, betas = mean_by_rung(stats["swap_rate"]), mean_by_rung(stats["beta"])
+    barrier, trips = (1 - rates).sum(), stats["round_trips"][:, -1]
+    yield (
+        f"Tempering: swap rates from {rates.min():.2f} to {rates.max():.2f}, a barrier of "
+        f"{barrier:.1f}, and {trips.sum()} round trips."
+    )
+    if rates.min() < _MIN_SWAP_RATE:
+        gap, is_uneven = int(rates.argmin()), rates.min() < rates.mean() / 2
+        more = f"Raise num_temperatures to {max(2 * len(betas), round(2 * barrier))}."
+        yield Problem(
+            "bottleneck",
+            f"Only {rates.min():.1%} of the swaps between β = {betas[gap]:.3g} and "
+            f"{betas[gap + 1]:.3g} succeed.",
+            f"Raise num_warmup, and let the ladder tune itself. {more}" if is_uneven else more,
+        )
+    if not is_nested and trips.sum() < max(_MIN_ROUND_TRIPS, trips.size):
+        yield Problem(
+            "round_trips",
+            f"Replicas made only {trips.sum()} round trips from hot to cold and back, in "
+            f"{len(trips)} chains, so little that was found when hot has reached the draws.",
+            "Raise num_samples. If swap rates are fine and trips stay rare, the model has a sharp "
+            "phase transition, which tempering can't cross.",
+        )
+
+
+def _transitions(rate: float) -> Findings:
+    yield f"Tempering: {rate:.1%} of the transitions were accepted."
+    if rate < _MIN_TRANSITION_RATE:
+        finding = f"Only {rate:.1%} of the tempered transitions were accepted."
+        yield Problem("transitions", finding, "Double num_temperatures, or use ParallelTempering.")
+
+
+def _herding(stats: Stats) -> Findings:
+    errors, margins, scores = stats["moment_error"], stats["score_margin"], stats["lp"]
+    error, count = float(errors[:, -1].max()), errors.shape[1]
+    yield (
+        "Herding is deterministic, and doesn't leave the model's distribution invariant, so R-hat "
+        f"and ESS mean nothing here. The largest moment error is {error:.2g}."
+    )
+    if stats["herded"].max() > count + 1:
+        finding = "The draws are only some of the herded states, so that error isn't theirs."
+        yield Problem("thinned", finding, "Keep every draw, from the end of warm-up on.")
+    if error > _MAX_MOMENT_ERROR / np.sqrt(count):
+        yield Problem(
+            "moment_error",
+            f"After {count} draws the moments are off by {error:.2g}, no better than independent "
+            "draws would be.",
+            "Raise num_samples and num_warmup, or step_size if the model's weights are large.",
+        )
+    if short := int((margins < -1e-3 * (1 + np.abs(scores).max())).sum()):
+        yield Problem(
+            "score_margin",
+            f"{short} states scored below the data's mean, so the moments need not converge.",
+            "The weights have outgrown their precision: lower step_size, or use float64.",
+        )

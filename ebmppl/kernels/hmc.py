@@ -1,0 +1,88 @@
+"""Hamiltonian Monte Carlo (Neal 2011) for continuous layers, with every copy tuned on its own."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.density.target import Target, Values, total
+from ebmppl.kernels.base import Info, Tune
+from ebmppl.kernels.metropolis import StepSize, acceptance, accepted
+from ebmppl.kernels.moves import Move, given_the_rest
+
+_FIRST_STEP, _ACCEPTANCE, _DIVERGENCE = 0.1, 0.8, 1000
+
+
+class Tuning(NamedTuple):
+    step: StepSize
+    mean: Values
+    variance: Values
+    """A running estimate for each unit, which serves as its inverse mass."""
+
+    def adapted(self, x: Values, probability: Array, tune: Tune) -> Tuning:
+        # Old draws fade as the cube of their age, so that the start is soon forgotten.
+        rate = (tune * (0.001 + 3 / (30 + self.step.count)))[..., None]
+        gaps = tree_map(lambda x, mean: x - mean, x, self.mean)
+        return Tuning(
+            self.step.adapted(2 * (probability - _ACCEPTANCE), tune),
+            tree_map(lambda mean, gap: mean + rate * gap, self.mean, gaps),
+            tree_map(lambda v, gap: (1 - rate) * (v + rate * gap * gap), self.variance, gaps),
+        )
+
+
+@dataclass(frozen=True)
+class Hamiltonian(Move):
+    sites: tuple[str, ...]
+    num_leapfrog_steps: int
+
+    @property
+    def name(self) -> str:
+        return "hmc"
+
+    def init(self, values: Values) -> Tuning:
+        own, first = {name: values[name] for name in self.sites}, values[self.sites[0]]
+        ones = tree_map(backend(first).xp.ones_like, own)
+        return Tuning(StepSize.of(math.log(_FIRST_STEP), first), own, ones)
+
+    def __call__(
+        self, key: Key, target: Target, values: Values, tuning: Tuning, tune: Tune
+    ) -> tuple[Values, Tuning, Info]:
+        ops, xp = backend(key), backend(key).xp
+        jitter_key, accept_key, *keys = ops.split(key, 2 + len(self.sites))
+        conditional, log_step = given_the_rest(target, values, self.sites), tuning.step.log
+        # A step of random length can't fall into time with the target's own oscillations.
+        step = xp.exp(log_step) * (0.3 + ops.uniform(jitter_key, tuple(log_step.shape), log_step))
+        start, momenta, strides = {}, {}, {}
+        for name, momentum_key in zip(self.sites, keys, strict=True):
+            start[name], mask = values[name], conditional[name].mask
+            momenta[name] = ops.normal(momentum_key, tuple(values[name].shape), log_step)
+            stride = step[..., None] * xp.sqrt(tuning.variance[name])
+            strides[name] = stride if mask is None else xp.where(mask, 0.0, stride)
+
+        def moved(x: Values, direction: Values, share: float) -> Values:
+            return tree_map(lambda x, stride, d: x + share * stride * d, x, strides, direction)
+
+        def leapfrog(_: Any, carry: tuple[Values, Values, Array, Values]) -> Any:
+            x, p, _, slope = carry
+            p = moved(p, slope, 0.5)
+            x = moved(x, p, 1)
+            lp, slope = ops.value_and_grad(conditional.log_density, x)
+            return x, moved(p, slope, 0.5), lp, slope
+
+        lp, slope = ops.value_and_grad(conditional.log_density, start)
+        end, p, end_lp, _ = ops.loop(self.num_leapfrog_steps, leapfrog, (start, momenta, lp, slope))
+        kinetic = total(((p[n] - momenta[n]) * (p[n] + momenta[n])).sum(-1) for n in self.sites)
+        log_ratio = end_lp - lp - 0.5 * kinetic
+        probability = acceptance(log_ratio)
+        # A chain that starts where the density is 0 wanders until it finds the support.
+        is_lost = ~(lp > -math.inf)
+        end = tree_map(
+            lambda x, y: xp.where(is_lost[..., None], x, y), moved(start, momenta, 10), end
+        )
+        new = accepted(accept_key, xp.where(is_lost, 1.0, probability), end, start)
+        if tune is not False:
+            tuning = tuning.adapted(new, xp.where(is_lost, _ACCEPTANCE, probability), tune)
+        is_diverging = ~(log_ratio > -_DIVERGENCE) & (end_lp != -math.inf)
+        return new, tuning, {"acceptance_hmc": probability, "diverging": is_diverging}

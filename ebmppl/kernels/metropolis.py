@@ -1,0 +1,45 @@
+"""The Metropolis–Hastings test, and step sizes that are tuned by its outcome."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeVar
+
+from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.kernels.base import Tune
+
+T = TypeVar("T")
+
+_MIN_GAIN = 0.01
+"""Adaptation never dies away, so that it keeps up with a model in training."""
+
+
+def acceptance(log_ratio: Array) -> Array:
+    """min(1, ratio), and 0 where the ratio is NaN."""
+    xp = backend(log_ratio).xp
+    return xp.where(log_ratio >= 0, 1.0, xp.where(log_ratio < 0, xp.exp(log_ratio), 0.0))
+
+
+def accepted(key: Key, probability: Array, proposed: T, current: T) -> T:
+    """For each copy, the proposed values with this probability, and else the current ones."""
+    ops = backend(key)
+    takes = ops.uniform(key, tuple(probability.shape), probability) < probability
+    return tree_map(lambda new, old: ops.xp.where(takes[..., None], new, old), proposed, current)
+
+
+def gain(count: Array) -> Array:
+    """The size of a Robbins–Monro update, after `count` earlier ones."""
+    return _MIN_GAIN + (1 + count) ** -0.6
+
+
+class StepSize(NamedTuple):
+    log: Array
+    count: Array
+
+    @classmethod
+    def of(cls, log: float, x: Array) -> StepSize:
+        """One for each copy of the flat values `x`."""
+        zero = backend(x).xp.zeros_like(x[..., 0])
+        return cls(zero + log, zero)
+
+    def adapted(self, excess_acceptance: Array, tune: Tune) -> StepSize:
+        return StepSize(self.log + tune * gain(self.count) * excess_acceptance, self.count + tune)

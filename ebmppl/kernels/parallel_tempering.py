@@ -1,0 +1,121 @@
+"""Non-reversible parallel tempering (Syed, Bouchard-Côté, Deligiannidis and Doucet 2022)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.density.families import Natural
+from ebmppl.density.path import between, broad_reference, hot_naturals
+from ebmppl.density.target import Batch, Target, Values
+from ebmppl.kernels.base import ChainState, Info, Kernel, PlainKernel, Tune, batch_shape_of
+from ebmppl.kernels.ladder import Ladder
+from ebmppl.kernels.metropolis import acceptance
+
+_UNSEEN, _RISING, _FALLING = 0, 1, 2
+
+
+class State(NamedTuple):
+    replicas: ChainState
+    """With a leading axis of rungs, from the hottest to the target."""
+    ladder: Ladder
+    hot: dict[str, Natural]
+    is_due: Array
+    """For each gap, whether its swap is tried at the next step."""
+    headings: Array
+    """For each replica, which end it has last come from."""
+    round_trips: Array
+
+    @property
+    def values(self) -> Values:
+        return {name: x[-1] for name, x in self.replicas.values.items()}
+
+
+@dataclass(frozen=True)
+class ParallelTempering(Kernel):
+    """Step every replica, then try to swap across the even gaps and the odd ones by turns."""
+
+    kernel: PlainKernel
+    num_temperatures: int
+    betas: tuple[float, ...] | None = None
+    """A fixed ladder, in place of the tuned one."""
+
+    def init(self, target: Target, values: Values, data: Batch | None) -> State:
+        ops, size, like = target.ops, self.num_temperatures, target.offset
+        stacked = tree_map(lambda x: ops.xp.broadcast_to(x, (size, *x.shape)), values)
+        zeros = ops.asarray(np.zeros((size, *batch_shape_of(values)), np.int32))
+        # The first swaps spare the cold replica, whose neighbour isn't yet at its own temperature.
+        is_due = ops.asarray((size - np.arange(size - 1)) % 2 == 1)
+        replicas, ladder = self.kernel.init(target, stacked, data), Ladder.even(size, like)
+        return State(
+            replicas, ladder, hot_naturals(target, data), is_due, zeros + _UNSEEN, zeros[0]
+        )
+
+    def step(self, key: Key, target: Target, state: State, tune: Tune) -> tuple[State, Info]:
+        ops, xp, batch_shape = target.ops, target.ops.xp, tuple(state.round_trips.shape)
+        step_key, hot_key, swap_key = ops.split(key, 3)
+        betas = state.ladder.betas if self.betas is None else ops.asarray(self.betas, target.offset)
+        column = betas.reshape((-1, *(1,) * len(batch_shape)))
+        reference = broad_reference(target, state.hot)
+        rungs = between(reference, target, column)
+        (values, tuning), info = self.kernel.step(step_key, rungs, state.replicas, tune)
+        if self.betas is None or self.betas[0] == 0:  # whatever the kernel, forget the past here
+            fresh = reference.sample(hot_key, (1, *batch_shape))
+            values = tree_map(lambda new, x: xp.concat([new, x[1:]]), fresh, values)
+
+        # Along the path, the log density is base + β · rise.
+        base = reference.log_density(values)
+        if self.betas is None and target.remainder is None:  # spares all rungs but one a matmul
+            hottest = target.log_density(tree_map(lambda x: x[:1], values)) - base[:1]
+            rise = xp.concat([hottest, (info["lp"][1:] - base[1:]) / column[1:]])
+        else:
+            rise = target.log_density(values) - base
+        gaps = column[1:] - column[:-1]
+        rates = acceptance(xp.where(gaps == 0, 0.0, gaps * (rise[:-1] - rise[1:])))
+        is_due = state.is_due.reshape(gaps.shape)
+        sources = _sources(is_due & (ops.uniform(swap_key, tuple(rates.shape), rates) < rates))
+
+        headings, arrivals = _at_the_ends(_swapped(state.headings, sources))
+        round_trips = xp.zeros_like(arrivals) if tune is True else state.round_trips + arrivals
+        if not isinstance(tune, bool):
+            round_trips = xp.where(tune > 0, 0, round_trips)
+        replicas = ChainState(tree_map(lambda x: _swapped(x, sources), values), tuning)
+        ladder = state.ladder.adapted(1 - rates, tune)
+        new = State(replicas, ladder, state.hot, ~state.is_due, headings, round_trips)
+        return new, {name: x[-1] for name, x in info.items()} | {
+            "lp": _swapped(base + rise, sources)[-1],
+            "beta": xp.broadcast_to(betas, (*batch_shape, len(betas))),
+            "swap_rate": xp.moveaxis(rates, 0, -1),
+            "barrier": (1 - rates).sum(0),
+            "round_trips": round_trips,
+        }
+
+
+def _sources(swaps: Array) -> Array:
+    """For each rung and copy, the flat index of the replica that comes to it."""
+    ops = backend(swaps)
+    shape = (len(swaps) + 1, *swaps.shape[1:])
+    own = ops.xp.arange(math.prod(shape)).reshape(shape)
+    jumps = ops.xp.astype(swaps, own.dtype) * math.prod(shape[1:])
+    none = ops.xp.zeros_like(jumps[:1])
+    return own + ops.xp.concat([jumps, none]) - ops.xp.concat([none, jumps])
+
+
+def _swapped(x: Array, sources: Array) -> Array:
+    flat = x.reshape((-1, *x.shape[sources.ndim :]))
+    return backend(x).take(flat, sources.reshape((-1,)), axis=0).reshape(x.shape)
+
+
+def _at_the_ends(headings: Array) -> tuple[Array, Array]:
+    """Turn the replicas at both ends around, and count those that have gone there and back."""
+    xp, hottest, coldest = backend(headings).xp, headings[:1], headings[-1:]
+    turned = [
+        0 * hottest + _RISING,
+        headings[1:-1],
+        xp.where(coldest == _RISING, _FALLING, coldest),
+    ]
+    return xp.concat(turned), xp.astype(hottest[0] == _FALLING, headings.dtype)

@@ -1,0 +1,96 @@
+"""Kernels that update one layer after another. They differ in how they treat discrete layers."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ebmppl.arrays import Key, backend
+from ebmppl.density.graph import sweep_order
+from ebmppl.density.target import Batch, Target, Values, total
+from ebmppl.kernels.base import ChainState, Info, PlainKernel, Tune
+from ebmppl.kernels.conditional import redraw
+from ebmppl.kernels.hmc import Hamiltonian
+from ebmppl.kernels.informed import ManyChanges, OneChange
+from ebmppl.kernels.moves import ExactDraw, Move
+
+
+@dataclass(frozen=True)
+class Sweep(PlainKernel):
+    """Continuous layers are drawn exactly if they are conjugate, and together by HMC if not."""
+
+    num_leapfrog_steps: int = 10
+    is_reversed: bool = False
+
+    @abstractmethod
+    def discrete_moves(self, site: str, is_conjugate: bool) -> list[Move]: ...
+
+    def reversed(self) -> Self:
+        return replace(self, is_reversed=not self.is_reversed)
+
+    def init(self, target: Target, values: Values, data: Batch | None) -> ChainState:
+        return ChainState(values, {move.name: move.init(values) for move in self._moves(target)})
+
+    def step(
+        self, key: Key, target: Target, state: ChainState, tune: Tune
+    ) -> tuple[ChainState, Info]:
+        values, tuning, info = dict(state.values), dict(state.tuning), Info()
+        moves = self._moves(target)
+        for move, move_key in zip(moves, backend(key).split(key, len(moves)), strict=True):
+            new, tuning[move.name], figures = move(
+                move_key, target, values, tuning[move.name], tune
+            )
+            values, info = values | new, info | figures
+        return ChainState(values, tuning), {"lp": target.log_density(values), **info}
+
+    def _moves(self, target: Target) -> list[Move]:
+        moves, continuous = [], []
+        for name in sweep_order(target):
+            is_conjugate = name not in target.non_conjugate
+            if target[name].family.states is not None:
+                moves += self.discrete_moves(name, is_conjugate)
+            elif is_conjugate:
+                moves.append(ExactDraw(name))
+            else:
+                continuous.append(name)
+        if continuous:
+            moves.append(Hamiltonian(tuple(continuous), self.num_leapfrog_steps))
+        return [move.reversed() for move in reversed(moves)] if self.is_reversed else moves
+
+
+@dataclass(frozen=True)
+class GibbsWithGradients(Sweep):
+    def discrete_moves(self, site: str, is_conjugate: bool) -> list[Move]:
+        return [OneChange(site)]
+
+
+@dataclass(frozen=True)
+class DiscreteLangevin(Sweep):
+    def discrete_moves(self, site: str, is_conjugate: bool) -> list[Move]:
+        return [ManyChanges(site)]
+
+
+@dataclass(frozen=True)
+class BlockGibbs(Sweep):
+    def discrete_moves(self, site: str, is_conjugate: bool) -> list[Move]:
+        """The second proposal needs no tuning, and moves where the first is too bold."""
+        return [ExactDraw(site)] if is_conjugate else [ManyChanges(site), OneChange(site)]
+
+    def step(
+        self, key: Key, target: Target, state: ChainState, tune: Tune
+    ) -> tuple[ChainState, Info]:
+        """Where every draw is exact, the log density comes from the same matmuls."""
+        if target.remainder is not None:
+            return super().step(key, target, state, tune)
+        order = sweep_order(target)[:: -1 if self.is_reversed else 1]
+        old, new = dict(state.values), Values()
+        terms = [target.offset]
+        for name, layer_key in zip(order, backend(key).split(key, len(order)), strict=True):
+            x = old.pop(name)
+            # The layers already redrawn are final, and their fields count each coupling once.
+            settled = target.with_fields(target[name], new)
+            layer, coupling = target.with_fields(settled, old), target.self_coupling(name)
+            new[name], within = redraw(layer_key, layer, coupling, x, self.is_reversed)
+            terms += [settled.score(new[name])] + ([] if within is None else [within])
+        return ChainState(new, state.tuning), {"lp": total(terms)}

@@ -1,0 +1,49 @@
+"""Persistent contrastive divergence with fast weights (Tieleman and Hinton 2009)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ebmppl.arrays import Array, Key, detached
+from ebmppl.density import exact
+from ebmppl.density.shift import Shift
+from ebmppl.density.target import Batch, Target, Values
+from ebmppl.kernels.base import advance
+from ebmppl.objectives.base import fantasy_log_mass
+from ebmppl.objectives.persistent_cd import PersistentCD
+
+
+class State(NamedTuple):
+    chains: Any
+    fast: Shift
+
+    @property
+    def values(self) -> Values:
+        return self.chains.values
+
+
+@dataclass(frozen=True)
+class FastPersistentCD(PersistentCD):
+    """The chains run under extra weights that follow the gradient quickly, and fade quickly."""
+
+    step_size: float
+    decay: float
+
+    def init(self, key: Key, batch: Batch) -> State:
+        return State(super().init(key, batch), Shift.zero(batch.model))
+
+    def negative_phase(self, key: Key, batch: Batch, state: State) -> tuple[Array, State]:
+        fixed = detached(batch)
+        hurried = state.fast.applied_to(fixed.model)
+        _, chains = advance(key, hurried, self.kernel, state.chains, self.num_steps, tune=True)
+
+        def contrast(model: Target) -> Array:
+            shifted = replace(fixed, model=model)
+            negative = fantasy_log_mass(shifted, chains.values).mean()
+            return exact.log_mass(shifted.posterior).mean() - negative
+
+        fast = state.fast.pushed(
+            state.fast.moments(fixed.model, contrast), self.step_size, self.decay
+        )
+        return fantasy_log_mass(batch, chains.values).mean(), State(chains, fast)

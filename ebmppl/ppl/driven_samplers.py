@@ -1,0 +1,116 @@
+"""The kernels that data drive about. They don't leave the model's distribution invariant."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ebmppl.density import exact
+from ebmppl.density.target import Batch, Values
+from ebmppl.errors import check_count, check_fraction, check_positive, quoted, warn
+from ebmppl.kernels import fast_weights, herding
+from ebmppl.kernels.base import Kernel
+from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.data import Dataset
+from ebmppl.ppl.evidence import check_has_visible, read_rows
+from ebmppl.ppl.host import Model
+from ebmppl.ppl.reader import Call, Reader
+from ebmppl.ppl.samplers import Sampler, check_invariant
+
+
+class _Driven(Sampler):
+    def __init__(self, model: Model, kernel: Kernel, data: Any) -> None:
+        super().__init__(model, kernel)
+        self._dataset = Dataset.of(data)
+
+    def _read_data(self, declaration: Declaration) -> Batch:
+        rows = read_rows(Reader(self.host, self._model, has_data=True), self._dataset.arrays)
+        check_has_visible(rows)
+        is_whole = rows.target.names == declaration.target.names and not declaration.rows
+        if rows.batch.has_covariates or not is_whole:
+            raise ValueError(
+                f"{type(self).__name__} compares its chains with its own data, so it samples the "
+                "whole of a model that has no covariates. Run it with no arguments for the model."
+            )
+        return rows.batch
+
+
+class FastWeights(_Driven):
+    """Push each chain away from where it has been (Breuleux, Bengio and Vincent 2011).
+
+    A chain steps under the model's weights plus fast weights θ of its own, and then sets
+    θ ← decay · θ + step_size · (the data's moments − its state's). So it roams between the modes
+    of the data. It does NOT leave the model's distribution invariant: use it to see a model's
+    modes, and not to weigh them. Each chain holds a copy of the weights.
+
+    Args:
+        kernel: a kernel such as `BlockGibbs(model)`.
+        data: rows like those that the model was trained on.
+        step_size: how hard it pushes. Raise it if chains stay in one mode: θ can reach no more
+            than step_size / (1 − decay) times the gap in moments.
+        decay: the share of the fast weights that a step keeps. At 1 they can grow without bound.
+    """
+
+    def __init__(
+        self, kernel: Sampler, data: Any, *, step_size: float = 0.01, decay: float = 0.995
+    ) -> None:
+        check_invariant(self.host, kernel, "FastWeights")
+        settings = check_positive("step_size", step_size), check_fraction("decay", decay)
+        super().__init__(kernel._model, fast_weights.FastWeights(kernel._kernel, *settings), data)
+
+    def _read_data(self, declaration: Declaration) -> Batch:
+        batch = super()._read_data(declaration)
+        exact.check_feasible(batch.posterior, "The data's moments")
+        return batch
+
+
+class Herding(_Driven):
+    """A deterministic sequence of states whose moments approach the data's as 1/T (Welling 2009).
+
+    Each step climbs to a state of high score under weights that start at the model's, and then
+    moves the weights by the data's moments less the state's. The moments are the means of the
+    units and of each coupled pair. Hidden layers take their best values for each row, so there it
+    is the clamped and the free time averages that meet. It does NOT sample the model's
+    distribution, and ESS and R-hat mean nothing for it. Chains start from successive rows.
+
+    `sample_stats` gains "moment_error", the largest error so far since warm-up, and
+    "score_margin", the state's score less the data's mean, which the guarantee needs to be ≥ 0.
+
+    Args:
+        model: a model of discrete layers and couplings.
+        data: the rows whose moments are to be matched.
+        step_size: the size of the weights' moves, beside the model's own weights.
+        num_sweeps: the sweeps of coordinate ascent in each climb.
+    """
+
+    def __init__(
+        self, model: Model, data: Any, *, step_size: float = 0.1, num_sweeps: int = 5
+    ) -> None:
+        settings = check_positive("step_size", step_size), check_count("num_sweeps", num_sweeps)
+        super().__init__(model, herding.Herding(*settings), data)
+
+    def _read(self, call: Call) -> Declaration:
+        reader = self._reader()
+        declaration = reader.inspect(reader.record(call))  # herding needs no trained model
+        target = declaration.target
+        unfit = [x.name for x in target.layers if x.family.states is None or x.mask is not None]
+        if unfit := [*unfit, *target.non_conjugate]:
+            raise ValueError(
+                "Herding needs discrete layers that are wholly free and joined only by couplings, "
+                f"which {quoted(dict.fromkeys(unfit))} is not. Use FastWeights."
+            )
+        return declaration
+
+    def _default_start(self, data: Batch | None, chains: tuple[int, ...]) -> Values:
+        assert data is not None
+        rows = np.arange(math.prod(chains)).reshape(chains) % data.rows[0]
+        return {name: self.host.ops.take(x, rows, axis=0) for name, x in data.visible.items()}
+
+    def _check_thinning(self, thinning: int) -> None:
+        if thinning > 1:
+            warn(
+                "Herding matches moments over all its steps, and a thinned sequence loses that. "
+                "Use thinning=1."
+            )

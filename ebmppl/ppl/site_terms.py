@@ -1,0 +1,61 @@
+"""One statement of a recording, as terms of a log density. `like` gives the dtype."""
+
+from __future__ import annotations
+
+import math
+
+from ebmppl.arrays import Array, Shape, backend, tree_map
+from ebmppl.density.families import Natural
+from ebmppl.density.terms import Coupling
+from ebmppl.ppl.recording import Site
+
+
+def strength(site: Site, like: Array) -> Array | None:
+    return None if site.about.strength is None else backend(like).asarray(site.about.strength, like)
+
+
+def flat(x: Array, shape: Shape, like: Array) -> Array:
+    """Broadcast to (..., *shape) and flatten to (..., size), with no leading axis of length 1."""
+    ops = backend(like)
+    x = ops.asarray(x, like)
+    if x.ndim == 1 and tuple(x.shape) == shape:
+        return x
+    leading = tuple(x.shape[: max(x.ndim - len(shape), 0)])
+    x = ops.xp.broadcast_to(x, (*leading, *shape))
+    while leading[:1] == (1,):
+        leading = leading[1:]
+    return x.reshape((*leading, -1))
+
+
+def natural(site: Site, rows: Shape, like: Array) -> tuple[Natural, Array]:
+    """A declared site's natural parameters, and the constant that normalizes its distribution."""
+    assert site.about.declared is not None
+    family, *parameters = site.about.declared
+    own = family.natural(*tree_map(lambda x: flat(x, site.shape[len(rows) :], like), parameters))
+    constant = -family.log_normalizer(own).sum(-1)
+    if (factor := strength(site, like)) is None:
+        return own, constant
+    return tree_map(lambda x: factor[..., None] * x, own), factor * constant
+
+
+def coupling(site: Site, left: str, right: str, like: Array) -> Coupling:
+    assert site.pairing is not None
+    weight = backend(like).asarray(site.pairing.weight, like)
+    return Coupling(left, right, weight, strength(site, like), site.pairing.pattern)
+
+
+def field(site: Site, is_on_left: bool, like: Array) -> Array:
+    """The field of a `couple` on one operand, from the value of the other."""
+    assert site.pairing is not None
+    source, operand = ("y", site.pairing.right) if is_on_left else ("x", site.pairing.left)
+    value = backend(like).asarray(operand.value, like)
+    return coupling(site, "x", "y", like).field_from(source, value)
+
+
+def log_prob(site: Site, like: Array) -> Array:
+    """The hosts test an observed value's support only while validating, which tracing rules out."""
+    ops, factor = backend(like), strength(site, like)
+    term = ops.asarray(site.distribution.log_prob(site.value), like)
+    if not site.is_free and site.about.support is not None:
+        term = ops.xp.where(site.about.support.check(site.value), term, -math.inf)
+    return term if factor is None else factor * ops.xp.where(factor == 0, 0.0, term)
