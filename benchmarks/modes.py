@@ -12,7 +12,7 @@ from scipy import special
 import ebmppl
 
 NUM_CHAINS, THINNING = 8, 10
-STEPS = {"BlockGibbs": 40_000, "ParallelTempering": 40_000, "TemperedTransitions": 20_000}
+STEPS = {"BlockGibbs": 40_000, "ParallelTempering": 40_000, "TemperedTransitions": 6000}
 
 
 def exact_marginals(params: dict[str, np.ndarray]) -> np.ndarray:
