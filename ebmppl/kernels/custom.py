@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 
 from ebmppl.arrays import Key, tree_map
 from ebmppl.density.target import Target, Values
@@ -33,9 +35,20 @@ class Transition(ABC):
         """
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Custom(PlainKernel):
-    transition: Transition
+    transition: Transition = field(compare=False)
+    identity: Hashable
+    """Equal for transitions of one class with equal settings, which then share compiled code."""
+
+    @classmethod
+    def of(cls, transition: Transition) -> Custom:
+        """From a copy, since compiled code would not see later changes to the caller's own."""
+        try:
+            settings: Hashable = pickle.dumps(transition.__getstate__())
+        except (pickle.PicklingError, AttributeError, TypeError):
+            settings = object()
+        return cls(copy.deepcopy(transition), (type(transition), settings))
 
     def reversed(self) -> Custom:
         self._check_reversible("TemperedTransitions runs a kernel backwards", "ParallelTempering")

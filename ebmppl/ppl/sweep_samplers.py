@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import ClassVar
 
 from ebmppl.errors import check_count
@@ -78,5 +77,4 @@ class CustomKernel(Sampler):
                 "transition must be an instance of a subclass of ebmppl.Transition, but it is "
                 f"{transition!r:.80}."
             )
-        # Compiled code would not see later changes to the caller's own instance.
-        super().__init__(model, Custom(copy.deepcopy(transition)))
+        super().__init__(model, Custom.of(transition))
