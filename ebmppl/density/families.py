@@ -30,8 +30,10 @@ class Natural(NamedTuple):
         return (self.linear - 0.5 * self.precision * x) * x
 
     def plus(self, other: Natural) -> Natural:
-        precision = self.precision if other.precision is None else self.precision + other.precision
-        return Natural(self.linear + other.linear, precision)
+        linear = self.linear + other.linear
+        if self.precision is None or other.precision is None:
+            return Natural(linear, other.precision if self.precision is None else self.precision)
+        return Natural(linear, self.precision + other.precision)
 
 
 class Moments(NamedTuple):

@@ -38,7 +38,7 @@ class Herding(Kernel):
     from the best row of the data, which can't.
 
     The units in φ are centered. That spans the same moments, but keeps pairs from dragging on
-    single units, so the weights settle far sooner.
+    single units.
     """
 
     step_size: float

@@ -118,7 +118,7 @@ class Replay:
                 if child in values:
                     offsets.append(own.unit_scores(values[child].reshape((*rows, -1))).sum(-1))
                 else:
-                    naturals[child] = _joined(naturals.get(child), own)
+                    naturals[child] = naturals[child].plus(own) if child in naturals else own
 
         def full(x: Array, *core: int) -> Array:
             return backend(like).xp.broadcast_to(x, (*rows, *core))
@@ -142,15 +142,16 @@ class Replay:
 
     def _recorded(self, inputs: Any, values: Values) -> Recording:
         """Binary sites are floats, which have a gradient, unless the model fails on those."""
+        if not self._needs_integers:
+            try:
+                return self._attempt(inputs, values)
+            except (TypeError, IndexError, ValueError):
+                if not self._binary:
+                    raise
+                self._needs_integers = True
         xp = self._host.ops.xp
-        integers = values | {name: xp.astype(values[name], xp.int32) for name in self._binary}
-        try:
-            return self._attempt(inputs, integers if self._needs_integers else values)
-        except (TypeError, IndexError, ValueError):
-            if self._needs_integers or not self._binary:
-                raise
-        self._needs_integers = True
-        return self._attempt(inputs, integers)
+        integers = {name: xp.astype(values[name], xp.int32) for name in self._binary}
+        return self._attempt(inputs, values | integers)
 
     def _attempt(self, inputs: Any, values: Values) -> Recording:
         params, arrays = inputs
@@ -171,9 +172,3 @@ class Replay:
 
 def _outline(recording: Recording) -> list[tuple[str, bool, bool]]:
     return [(n, s.is_free, s.about.strength is None) for n, s in recording.sites.items()]
-
-
-def _joined(first: Natural | None, second: Natural) -> Natural:
-    if first is None:
-        return second
-    return second.plus(first) if first.precision is None else first.plus(second)
