@@ -7,7 +7,7 @@ import numbers
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -47,6 +47,17 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     if value < minimum:
         raise ValueError(message)
     return int(value)
+
+
+def check_sizes(name: str, value: Any, min_length: int) -> tuple[int, ...]:
+    """Return the option `name` as a tuple of positive ints, or refuse it."""
+    message = f"{name} must be a list of {min_length} or more sizes, but it is {value!r:.60}."
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise TypeError(message)
+    sizes = tuple(check_count(f"Each of {name}", size) for size in value)
+    if len(sizes) < min_length:
+        raise ValueError(message)
+    return sizes
 
 
 def check_positive(name: str, value: Any) -> float:

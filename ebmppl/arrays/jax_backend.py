@@ -103,8 +103,20 @@ def take(x: Array, index: Any, axis: int = -1) -> Array:
     return x.at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def sigmoid(x: Array) -> Array:
+    return jax.nn.sigmoid(x)
+
+
 def softplus(x: Array) -> Array:
     return jax.nn.softplus(x)
+
+
+def lgamma(x: Array) -> Array:
+    return lax.lgamma(x)
+
+
+def soft_threshold(x: Array, width: Array) -> Array:
+    return x - jnp.clip(x, -width, width)
 
 
 def logsumexp(x: Array, axis: int) -> Array:
@@ -115,8 +127,17 @@ def cholesky(matrix: Array) -> Array:
     return jnp.linalg.cholesky(matrix)
 
 
+def invert_lower(matrix: Array) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
+    return lax.linalg.triangular_solve(matrix, identity, left_side=True, lower=True)
+
+
 def loop(count: Any, body: Callable[[Any, T], T], carry: T) -> T:
     return lax.fori_loop(0, count, body, carry)
+
+
+def loop_while(goes_on: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+    return lax.while_loop(goes_on, body, carry)
 
 
 def scan(body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, Any]:

@@ -61,15 +61,28 @@ class Backend(Protocol):
     def take(self, x: Array, index: Any, axis: int = -1) -> Array:
         """Entries along one axis. The index, which may be a NumPy array, must be in range."""
 
+    def sigmoid(self, x: Array) -> Array: ...
+
     def softplus(self, x: Array) -> Array: ...
+
+    def lgamma(self, x: Array) -> Array: ...
+
+    def soft_threshold(self, x: Array, width: Array) -> Array:
+        """Move `x` by `width` towards 0, and stop there."""
 
     def logsumexp(self, x: Array, axis: int) -> Array: ...
 
     def cholesky(self, matrix: Array) -> Array:
         """The lower factor, or NaN where the matrix is not positive definite."""
 
+    def invert_lower(self, matrix: Array) -> Array:
+        """The inverse of a lower triangular matrix."""
+
     def loop(self, count: Any, body: Callable[[Any, T], T], carry: T) -> T:
         """Fold `body(i, carry)` over `range(count)`. A new count causes no new compilation."""
+
+    def loop_while(self, goes_on: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+        """Repeat `body` for as long as `goes_on(carry)`. No gradient passes through."""
 
     def scan(self, body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, Any]:
         """Repeat `carry, output = body(carry)`, and stack the outputs."""

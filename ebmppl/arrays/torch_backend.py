@@ -108,8 +108,20 @@ def take(x: Array, index: Any, axis: int = -1) -> Array:
     return flat.reshape((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
 
 
+def sigmoid(x: Array) -> Array:
+    return torch.sigmoid(x)
+
+
 def softplus(x: Array) -> Array:
     return torch.nn.functional.softplus(x, threshold=40)  # the default of 20 is coarse for float64
+
+
+def lgamma(x: Array) -> Array:
+    return torch.lgamma(x)
+
+
+def soft_threshold(x: Array, width: Array) -> Array:
+    return x - torch.clamp(x, -width, width)
 
 
 def logsumexp(x: Array, axis: int) -> Array:
@@ -121,9 +133,20 @@ def cholesky(matrix: Array) -> Array:
     return torch.where(failure[..., None, None] == 0, factor, math.nan)
 
 
+def invert_lower(matrix: Array) -> Array:
+    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    return torch.linalg.solve_triangular(matrix, identity, upper=False)
+
+
 def loop(count: Any, body: Callable[[Any, T], T], carry: T) -> T:
     for i in range(count):
         carry = body(i, carry)
+    return carry
+
+
+def loop_while(goes_on: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+    while goes_on(carry):
+        carry = body(carry)
     return carry
 
 

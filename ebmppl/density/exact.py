@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ebmppl.arrays import Array, Shape, backend
 from ebmppl.density import gaussian
+from ebmppl.density.families import Normal
 from ebmppl.density.graph import heaviest_independent_set
 from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
@@ -41,8 +43,9 @@ class Plan(NamedTuple):
 def plan(target: Target) -> Plan:
     """The cheapest way to sum over `target`.
 
-    Normal layers can only be integrated, so their discrete neighbours must be listed. Of the
-    other layers, the uncoupled set with the most states is summed in closed form.
+    Continuous layers can only be integrated, so their discrete neighbours must be listed, and so
+    must the spikes of slabs that depend on each other. Of the other layers, the uncoupled set with
+    the most states is summed in closed form.
     """
     if beyond := tuple(name for name in target.non_conjugate if target[name].family.states is None):
         return Plan(beyond, math.inf)
@@ -53,13 +56,21 @@ def plan(target: Target) -> Plan:
     }
     summable = {n: math.log2(c) for n, c in counts.items() if target.neighbours(n) <= set(counts)}
     summed = heaviest_independent_set(target, summable)
+    for layer in gaussian.coupled_normals(target):
+        if layer.natural.gate is not None:
+            counts[layer.name] = 2**layer.num_groups
     listed = tuple(name for name in counts if name not in summed)
     return Plan(listed, math.prod(counts[name] for name in listed))
 
 
 def cost(target: Target) -> int:
     """Roughly, the unit evaluations in an exact sum over one copy."""
-    return plan(target).num_states * max(target.size, 1)
+    return plan(target).num_states * _width(target)
+
+
+def _width(target: Target) -> int:
+    """The values that one state of one copy takes up."""
+    return max(target.size + sum(x.bias.shape[-1] for x in target.links if x.value is not None), 1)
 
 
 def check_feasible(target: Target, what: str, fix: str = "") -> None:
@@ -77,16 +88,22 @@ def log_mass(target: Target) -> Array:
     if not listed:
         return _closed_form(target)
     ops, xp, batch_shape = target.ops, target.ops.xp, target.batch_shape
-    length = min(num_states, max(1, _CHUNK_VALUES // (math.prod(batch_shape) * target.size)))
+    joint_size = sum(layer.size for layer in gaussian.coupled_normals(target))
+    per_state = math.prod(batch_shape) * _width(target) + joint_size**2
+    length = min(num_states, max(1, _CHUNK_VALUES // per_state))
     ramp = ops.asarray(np.arange(length).reshape((length, *(1,) * len(batch_shape))))
 
     def log_masses(index: Array) -> Array:
         values = _states([target[name] for name in listed], index)
-        allowed = index < num_states
+        allowed, rest = index < num_states, target
         for name in listed:
-            if target[name].mask is not None:
-                allowed = allowed & (target[name].pinned(values[name]) == values[name]).all(-1)
-        return xp.where(allowed, _closed_form(target.given(values)), -math.inf)
+            layer = target[name]
+            if layer.mask is not None:
+                known = layer.value if layer.natural.gate is None else layer.value != 0
+                allowed = allowed & (~layer.mask | (values[name] == known)).all(-1)
+            if layer.natural.gate is not None:
+                rest = _with_spikes(rest, layer, values.pop(name))
+        return xp.where(allowed, _closed_form(rest.given(values)), -math.inf)
 
     if length == num_states:
         return ops.logsumexp(log_masses(ramp), 0)
@@ -118,12 +135,28 @@ def means(target: Target, batch_shape: Shape) -> Values:
 
 
 def _closed_form(target: Target) -> Array:
-    """The log mass of a target whose only couplings are between Normal layers."""
-    joint = gaussian.coupled_normals(target)
-    terms = [layer.log_normalizer() for layer in target.layers if layer not in joint]
-    if joint:
-        terms.append(gaussian.log_normalizer(target, joint))
-    return total([target.offset, *terms])
+    """The log mass of a target whose only couplings and links are between Normal layers."""
+    terms = []
+    if layers := gaussian.coupled_normals(target):
+        # Taken at the mean, the density has no large terms that cancel.
+        joint = gaussian.joint(target, layers)
+        target = target.given(joint.split(joint.mean))
+        terms.append(joint.log_volume)
+    return total([target.offset, *terms, *(layer.log_normalizer() for layer in target.layers)])
+
+
+def _with_spikes(target: Target, layer: Layer, spikes: Array) -> Target:
+    """Given its spikes, a spike-and-slab layer is a Normal one with some units clamped at 0."""
+    is_off = spikes == 0
+    slabs = replace(
+        layer,
+        family=Normal(),
+        natural=layer.natural._replace(gate=None),
+        value=0 * layer.natural.precision if layer.value is None else layer.value,
+        mask=is_off if layer.mask is None else is_off | layer.mask,
+    )
+    gain = (spikes * layer.natural.gate).sum(-1)
+    return replace(target.with_layers([slabs]), offset=target.offset + gain)
 
 
 def _states(layers: list[Layer], index: Array) -> Values:
@@ -131,7 +164,9 @@ def _states(layers: list[Layer], index: Array) -> Values:
     values, place = {}, 1
     for layer in layers:
         ops = backend(layer.natural.linear)
-        table = ops.asarray(layer.family.states, layer.natural.linear)
+        spikes = np.outer([0, 1], np.ones(layer.family.group_size))
+        states = spikes if layer.family.states is None else layer.family.states
+        table = ops.asarray(states, layer.natural.linear)
         places = ops.asarray(place * len(table) ** np.arange(layer.num_groups), index)
         digits = index[..., None] // places % len(table)
         values[layer.name] = table[digits].reshape((*index.shape, layer.size))

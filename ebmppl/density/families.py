@@ -22,18 +22,19 @@ class Natural(NamedTuple):
 
     linear: Array
     precision: Array | None = None
+    gate: Array | None = None
+    """What a spike-and-slab unit gains by not being 0."""
 
     def unit_scores(self, x: Array) -> Array:
         """The unnormalized log density of each unit at `x`."""
         if self.precision is None:
             return self.linear * x
-        return (self.linear - 0.5 * self.precision * x) * x
+        scores = (self.linear - 0.5 * self.precision * x) * x
+        return scores if self.gate is None else scores + self.gate * (x != 0)
 
     def plus(self, other: Natural) -> Natural:
-        linear = self.linear + other.linear
-        if self.precision is None or other.precision is None:
-            return Natural(linear, other.precision if self.precision is None else self.precision)
-        return Natural(linear, self.precision + other.precision)
+        pairs = zip(self, other, strict=True)
+        return Natural(*(b if a is None else a if b is None else a + b for a, b in pairs))
 
 
 class Moments(NamedTuple):
@@ -69,12 +70,29 @@ class Family(ABC):
         """Every state of one group, shaped (states, group_size); None if it is continuous."""
         return None
 
+    @property
+    def event_dim(self) -> int:
+        """That of the family's distribution, as the hosts count it."""
+        return int(self.group_size > 1)
+
+    def holds(self, x: Array) -> Array:
+        """Whether each event of `x` lies in the support."""
+        return self.contains(x if self.event_dim else x[..., None]).all(-1)
+
     def slope(self, scale: Array | None) -> Array | float:
         """The factor that turns a bias into a linear parameter."""
         return 1.0
 
-    def natural(self, bias: Array, scale: Array | None) -> Natural:
+    def natural(self, bias: Array, scale: Array | None, logits: Array | None = None) -> Natural:
         return Natural(bias)
+
+    def blank(self, zeros: Array) -> Natural:
+        """Parameters that add nothing."""
+        return Natural(zeros)
+
+    def quadratic(self, linear: Array, curvature: Array) -> Natural:
+        """The term linear·x − curvature·x²/2 of each unit, up to a constant. Here x² = x."""
+        return Natural(linear - 0.5 * curvature)
 
     def grouped(self, x: Array) -> Array:
         """Reshape (..., units) to (..., groups, group_size)."""
@@ -83,6 +101,9 @@ class Family(ABC):
     @abstractmethod
     def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
         """Draw an array of `shape`, to which the parameters broadcast."""
+
+    @abstractmethod
+    def mean(self, natural: Natural) -> Array: ...
 
     @abstractmethod
     def log_normalizer(self, natural: Natural) -> Array:
@@ -108,6 +129,9 @@ class Bernoulli(Family):
     def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
         return backend(key).bernoulli(key, natural.linear, shape)
 
+    def mean(self, natural: Natural) -> Array:
+        return backend(natural.linear).sigmoid(natural.linear)
+
     def log_normalizer(self, natural: Natural) -> Array:
         return backend(natural.linear).softplus(natural.linear)
 
@@ -129,8 +153,14 @@ class Spin(Family):
     def slope(self, scale: Array | None) -> float:
         return 0.5
 
-    def natural(self, bias: Array, scale: Array | None) -> Natural:
+    def natural(self, bias: Array, scale: Array | None, logits: Array | None = None) -> Natural:
         return Natural(0.5 * bias)
+
+    def quadratic(self, linear: Array, curvature: Array) -> Natural:
+        return Natural(linear)
+
+    def mean(self, natural: Natural) -> Array:
+        return backend(natural.linear).xp.tanh(natural.linear)
 
     def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
         return 2 * backend(key).bernoulli(key, 2 * natural.linear, shape) - 1
@@ -163,6 +193,10 @@ class OneHot(Family):
         return self.num_units
 
     @property
+    def event_dim(self) -> int:
+        return 1
+
+    @property
     def states(self) -> np.ndarray:
         return np.eye(self.num_units + self.allow_off, self.num_units)
 
@@ -182,6 +216,10 @@ class OneHot(Family):
     def log_normalizer(self, natural: Natural) -> Array:
         return backend(natural.linear).logsumexp(self._state_logits(natural), -1)
 
+    def mean(self, natural: Natural) -> Array:
+        log_means = self.grouped(natural.linear) - self.log_normalizer(natural)[..., None]
+        return backend(log_means).xp.exp(log_means).reshape(natural.linear.shape)
+
     def log_prob(self, logits: Array, x: Array) -> Array:
         """For one group. A unit that is off adds nothing, even if its logit is −∞."""
         chosen = backend(logits).xp.where(x != 0, logits, 0.0) * x
@@ -199,32 +237,95 @@ class OneHot(Family):
         return _log_odds(on, baseline, moments.size).reshape(moments.mean.shape)
 
 
-@dataclass(frozen=True)
-class Normal(Family):
-    support = "any finite number"
+class Continuous(Family):
+    """Real units. `bias` is the declared loc."""
 
     def slope(self, scale: Array) -> Array:
         return 1 / (scale * scale)
 
-    def natural(self, bias: Array, scale: Array) -> Natural:
+    def quadratic(self, linear: Array, curvature: Array) -> Natural:
+        return Natural(linear, curvature)
+
+    def matching_bias(self, moments: Moments) -> np.ndarray:
+        return moments.mean
+
+
+@dataclass(frozen=True)
+class Normal(Continuous):
+    support = "any finite number"
+
+    def natural(self, bias: Array, scale: Array, logits: Array | None = None) -> Natural:
         precision = self.slope(scale)
         return Natural(bias * precision, precision)
+
+    def blank(self, zeros: Array) -> Natural:
+        return Natural(zeros, zeros)
 
     def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
         ops = backend(key)
         noise = ops.normal(key, shape, natural.linear) * ops.xp.sqrt(natural.precision)
         return (natural.linear + noise) / natural.precision
 
+    def mean(self, natural: Natural) -> Array:
+        return natural.linear / natural.precision
+
     def log_normalizer(self, natural: Natural) -> Array:
-        linear, precision = natural
+        linear, precision, _ = natural
         log_precision = backend(linear).xp.log(precision)
         return 0.5 * (linear * linear / precision - log_precision) + HALF_LOG_TWO_PI
 
     def contains(self, x: Array) -> Array:
         return abs(x) < np.inf
 
-    def matching_bias(self, moments: Moments) -> np.ndarray:
-        return moments.mean
+
+@dataclass(frozen=True)
+class SpikeAndSlab(Continuous):
+    """A point mass at 0 beside a Normal slab. The slabs of one pool are on or off together."""
+
+    pool_size: int = 1
+    support = "any finite number, with each pool either all 0 or nowhere 0"
+
+    @property
+    def group_size(self) -> int:
+        return self.pool_size
+
+    def natural(self, bias: Array, scale: Array, logits: Array = None) -> Natural:
+        """`logits` has an entry for each unit, which is its pool's."""
+        slab = Normal().natural(bias, scale)
+        return slab._replace(gate=logits / self.pool_size - Normal().log_normalizer(slab))
+
+    def blank(self, zeros: Array) -> Natural:
+        return Natural(zeros, zeros, zeros)
+
+    def spike_logits(self, natural: Natural) -> Array:
+        """The log-odds that each pool is on, with its slabs integrated out."""
+        return self.grouped(natural.gate + Normal().log_normalizer(natural)).sum(-1)
+
+    def for_units(self, x: Array) -> Array:
+        """Repeat each pool's figure for its units."""
+        return x if self.pool_size == 1 else backend(x).xp.repeat(x, self.pool_size, axis=-1)
+
+    def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
+        ops, pools = backend(key), (*shape[:-1], shape[-1] // self.pool_size)
+        spike_key, slab_key = ops.split(key)
+        spikes = ops.bernoulli(spike_key, self.spike_logits(natural), pools)
+        return self.for_units(spikes) * nonzero(Normal().sample(slab_key, natural, shape))
+
+    def mean(self, natural: Natural) -> Array:
+        rates = backend(natural.linear).sigmoid(self.spike_logits(natural))
+        return self.for_units(rates) * Normal().mean(natural)
+
+    def log_normalizer(self, natural: Natural) -> Array:
+        return backend(natural.linear).softplus(self.spike_logits(natural))
+
+    def contains(self, x: Array) -> Array:
+        pools = self.grouped(x)
+        return (abs(pools) < np.inf).all(-1) & ((pools == 0).all(-1) | (pools != 0).all(-1))
+
+
+def nonzero(slab: Array) -> Array:
+    """A slab that rounds to exactly 0 would be read as switched off."""
+    return backend(slab).xp.where(slab == 0, 1e-30, slab)
 
 
 def choice(key: Key, logits: Array, shape: Shape) -> Array:

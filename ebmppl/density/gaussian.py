@@ -1,62 +1,103 @@
-"""Normal layers that are coupled to each other, taken as one multivariate Normal."""
+"""Normal layers that depend on each other, taken as one multivariate Normal."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from ebmppl.arrays import Array
+from ebmppl.arrays import Array, Key, Shape, backend
 from ebmppl.density.families import HALF_LOG_TWO_PI
-from ebmppl.density.target import Target, total
+from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 
 
+class Joint(NamedTuple):
+    """The distribution of some layers, side by side. Clamped units are in it, with no variance."""
+
+    layers: tuple[Layer, ...]
+    mean: Array
+    root: Array
+    """Lower triangular, with root' · root the covariance of the free units."""
+
+    @property
+    def log_volume(self) -> Array:
+        """The log mass less the log density at the mean."""
+        xp = backend(self.root).xp
+        counts = [
+            x.size if x.mask is None else xp.astype(~x.mask, self.root.dtype).sum(-1)
+            for x in self.layers
+        ]
+        return xp.log(xp.linalg.diagonal(self.root)).sum(-1) + HALF_LOG_TWO_PI * total(counts)
+
+    def split(self, x: Array) -> Values:
+        ends = np.cumsum([layer.size for layer in self.layers])
+        pairs = zip(self.layers, ends, strict=True)
+        return {layer.name: layer.pinned(x[..., end - layer.size : end]) for layer, end in pairs}
+
+    def sample(self, key: Key, batch_shape: Shape) -> Values:
+        noise = backend(key).normal(key, (*batch_shape, self.mean.shape[-1]), self.mean)
+        return self.split(self.mean + times(noise, self.root))
+
+
+def times(x: Array, matrix: Array) -> Array:
+    """x @ matrix, where the matrix may have batch axes of its own."""
+    if matrix.ndim == 2:
+        return x @ matrix
+    return backend(x).xp.einsum("...i,...ij->...j", x, matrix)  # which doesn't copy a shared one
+
+
+def root_of(precision: Array) -> Array:
+    """The inverse of the lower Cholesky factor; NaN if there is none."""
+    ops = backend(precision)
+    return ops.invert_lower(ops.cholesky(precision))
+
+
 def coupled_normals(target: Target) -> tuple[Layer, ...]:
-    """The Normal layers that have a Normal neighbour."""
-    normal = {layer.name for layer in target.layers if layer.natural.precision is not None}
+    """The continuous layers that have a continuous neighbour, or a child."""
+    real = {x.name for x in target.layers if x.family.states is None and x.prior is None}
     return tuple(
-        x for x in target.layers if x.name in normal and target.neighbours(x.name) & normal
+        x
+        for x in target.layers
+        if x.name in real and (target.neighbours(x.name) & real or target.links_from(x.name))
     )
 
 
 def is_proper(target: Target) -> Array | bool:
     """Whether the joint precision of the coupled Normal layers is positive definite.
 
-    Nothing can be said of a layer that the remainder touches, so those are passed over.
+    Slabs count as switched on. Nothing can be said of a layer that the remainder touches, so
+    those are passed over.
     """
     rest = target.remainder
     opaque = () if rest is None else (*rest.sites, *rest.children)
     layers = tuple(x for x in coupled_normals(target) if x.name not in opaque)
-    return target.ops.xp.isfinite(_precision_factor(target, layers)).all() if layers else True
+    names = {x.name for x in layers}
+    if not any({c.left, c.right} <= names for c in target.couplings):
+        return True
+    return target.ops.xp.isfinite(target.ops.cholesky(_precision(target, layers))).all()
 
 
-def _precision_factor(target: Target, layers: tuple[Layer, ...]) -> Array:
-    """The Cholesky factor of the free units' joint precision; NaN if the model is improper.
-
-    A clamped unit gets a row and column of the identity, so that the shape stays fixed.
-    """
-    rows = [_joined(target, [_block(target, a, b) for b in layers], -1, 2) for a in layers]
-    return target.ops.cholesky(_joined(target, rows, -2, 2))
-
-
-def log_normalizer(target: Target, layers: tuple[Layer, ...]) -> Array:
-    """Integrate over `layers`, whose only neighbours are each other.
-
-    For the linear parameter a and precision Λ = LL' this is |L⁻¹a|²/2 − log|L| + n log √(2π).
-    """
-    xp = target.ops.xp
+def joint(target: Target, layers: tuple[Layer, ...]) -> Joint:
+    """For Normal `layers` whose only neighbours are each other, under Normal links."""
     clamped = {x.name: x.value for x in layers if x.value is not None}
-    terms, linears = [], []
-    for layer in layers:
-        linear = target.with_fields(layer, clamped).natural.linear
-        linears.append(linear * _free(target, layer))
-        terms.append(HALF_LOG_TWO_PI * _free(target, layer).sum(-1))
-        if layer.name in clamped:  # half of each coupling between clamped units, from either end
-            halved = layer.shifted(0.5 * (linear - layer.natural.linear))
-            terms.append(halved.score(clamped[layer.name]))
-    factor = _precision_factor(target, layers)
-    whitened = _joined(target, linears, -1, 1)[..., None, :] @ xp.linalg.inv(factor).mT
-    log_determinant = xp.log(xp.linalg.diagonal(factor)).sum(-1)
-    return 0.5 * (whitened * whitened)[..., 0, :].sum(-1) - log_determinant + total(terms)
+    linears = {x.name: target.with_fields(x, clamped).natural.linear for x in layers}
+    for link in target.links:
+        drive = link.drive(clamped[link.parent]) if link.parent in clamped else link.bias
+        child = clamped.get(link.child, 0) if link.value is None else link.value
+        pull = link.precision * (child - drive)
+        linears[link.parent] = linears[link.parent] + link.pulled_back(pull)
+        if link.value is None:
+            linears[link.child] = linears[link.child] - pull
+    linear = _joined(target, [linears[x.name] * _free(target, x) for x in layers], -1, 1)
+    root = root_of(_precision(target, layers))
+    return Joint(layers, times(times(linear, root.mT), root), root)
+
+
+def _precision(target: Target, layers: tuple[Layer, ...]) -> Array:
+    """A clamped unit gets a row and column of the identity, so that the shape stays fixed."""
+    rows = [_joined(target, [_block(target, a, b) for b in layers], -1, 2) for a in layers]
+    return _joined(target, rows, -2, 2)
 
 
 def _free(target: Target, layer: Layer) -> Array:
@@ -73,11 +114,20 @@ def _block(target: Target, a: Layer, b: Layer) -> Array:
         if {coupling.left, coupling.right} == {a.name, b.name}:
             strength = 1 if coupling.strength is None else coupling.strength[..., None, None]
             block = block - strength * coupling.matrix_from(a.name)
+    own = a.natural.precision
+    for link in target.links:
+        if a is b and link.parent == a.name and link.is_normal:
+            block = block + link.gram()
+        elif a is b and link.child == a.name:
+            own = own + link.precision
+        elif {link.parent, link.child} == {a.name, b.name}:
+            cross = link.weight * link.precision[..., None, :]
+            block = block - (cross if link.parent == a.name else cross.mT)
     free = _free(target, a)
     block = block * free[..., :, None] * _free(target, b)[..., None, :]
     if a is not b:
         return block
-    diagonal = free * a.natural.precision + (1 - free)
+    diagonal = free * own + (1 - free)
     return block + diagonal[..., None] * ops.asarray(np.eye(a.size), target.offset)
 
 

@@ -37,4 +37,4 @@ def heaviest_independent_set(target: Target, weights: Mapping[str, float]) -> tu
         return max((weight + weights[first], (first, *names)), best(rest))
 
     plain = [n for n in target.names if n not in (*target.non_conjugate, *target.neighbours(n))]
-    return best(tuple(name for name in plain if name in weights))[1]
+    return best(tuple(n for n in plain if n in weights and not target.links_from(n)))[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, backend, tree_map
-from ebmppl.density.families import Moments, Natural
+from ebmppl.density.families import HALF_LOG_TWO_PI, Moments, Natural, Normal
 from ebmppl.density.target import Batch, Target, total
 from ebmppl.density.terms import Layer
 
@@ -18,20 +19,31 @@ _HOT_SCALE = 2.0
 
 def spread(layer: Layer, scale: float) -> Layer:
     """A Normal unit whose density is all in the remainder becomes Normal(0, scale)."""
-    linear, precision = layer.natural
+    linear, precision, gate = layer.natural
     if precision is None:
         return layer
+    if layer.prior is not None:
+        return _blanked(layer)
     where, is_proper = backend(linear).xp.where, precision > 0
-    natural = Natural(where(is_proper, linear, 0.0), where(is_proper, precision, scale**-2))
+    if gate is not None:  # a spike is then as likely on as off
+        gate = where(is_proper, gate, -math.log(scale) - HALF_LOG_TWO_PI)
+    natural = Natural(where(is_proper, linear, 0.0), where(is_proper, precision, scale**-2), gate)
     return layer.with_natural(natural)
 
 
 def broadened(layer: Layer, scale: float) -> Layer:
     """A discrete layer made uniform, or a continuous one made proper."""
-    linear, precision = layer.natural
-    if precision is not None:
-        return spread(layer, scale)
-    return layer.with_linear(backend(linear).asarray(np.zeros(layer.size), linear))
+    return _blanked(layer) if layer.natural.precision is None else spread(layer, scale)
+
+
+def _blanked(layer: Layer) -> Layer:
+    like = layer.natural.linear
+    return layer.with_natural(layer.family.blank(backend(like).asarray(np.zeros(layer.size), like)))
+
+
+def own_reference(target: Target) -> Target:
+    """Each layer's own distribution, made proper. For a directed model that is the prior."""
+    return _normalized([spread(layer, _HOT_SCALE) for layer in target.layers])
 
 
 def broad_reference(target: Target, chosen: Mapping[str, Natural]) -> Target:
@@ -53,7 +65,7 @@ def hot_naturals(target: Target, data: Batch | None) -> dict[str, Natural]:
     naturals = {} if target.remainder is None else dict(target.remainder.guesses)
     for name, x in ({} if data is None else data.visible).items():
         xp, family, x = target.ops.xp, target[name].family, x.reshape((-1, x.shape[-1]))
-        if family.states is None:
+        if isinstance(family, Normal):
             scale = xp.std(x, axis=0)
             naturals[name] = family.natural(x.mean(0), xp.where(scale > 0, scale, _HOT_SCALE))
     return naturals
@@ -67,6 +79,9 @@ def matched_reference(target: Target, moments: Mapping[str, Moments]) -> Target:
     """
     ops, layers = target.ops, []
     for layer in target.layers:
+        if layer.prior is not None or layer.natural.gate is not None:
+            layers.append(spread(layer, _HOT_SCALE))
+            continue
         bias = ops.asarray(layer.family.matching_bias(moments[layer.name]), target.offset)
         scale = None
         if layer.natural.precision is not None:
@@ -74,7 +89,7 @@ def matched_reference(target: Target, moments: Mapping[str, Moments]) -> Target:
             precision = layer.natural.precision
             floor = ops.xp.where(precision > 0, 1 / precision, 1e-12)
             scale = ops.xp.sqrt(ops.xp.maximum(variance, floor))
-        layers.append(replace(layer, natural=layer.family.natural(bias, scale)))
+        layers.append(layer.with_natural(layer.family.natural(bias, scale)))
     return _normalized(layers)
 
 
@@ -95,6 +110,7 @@ def between(reference: Target, target: Target, beta: Array) -> Target:
         (1 - beta) * reference.offset
         + beta * backend(beta).xp.where(beta == 0, 0.0, target.offset),
         None if target.remainder is None else weakened(target.remainder),
+        tuple(map(weakened, target.links)),
     )
 
 

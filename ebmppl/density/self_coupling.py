@@ -36,13 +36,13 @@ def normal_form(layer: Layer, terms: Sequence[Coupling]) -> tuple[Layer, list[Co
             return layer, couplings, ops.asarray(0, weight)
         ones = ops.asarray(np.ones(layer.size), weight)
         diagonal = pattern.times(weight * ops.asarray(is_loop, weight), ones)
-    diagonal, (linear, precision) = term.scaled(diagonal), layer.natural
+    diagonal, (linear, precision, gate) = term.scaled(diagonal), layer.natural
     if isinstance(layer.family, Spin):  # x² = 1
         return layer, couplings, diagonal.sum(-1)
     if precision is None:  # x² = x
         return layer.shifted(diagonal), couplings, ops.asarray(0, weight)
-    natural = Natural(linear, precision - 2 * diagonal)
-    return replace(layer, natural=natural), couplings, ops.asarray(0, weight)
+    natural = Natural(linear, precision - 2 * diagonal, gate)
+    return layer.with_natural(natural), couplings, ops.asarray(0, weight)
 
 
 def symmetrized(layer: Layer, matrix: Array) -> Array:

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from ebmppl.arrays import Array, Backend, Key, Shape, array_tree, backend, tree_leaves, tree_map
+from ebmppl.density.links import Link
 from ebmppl.density.remainder import Remainder
 from ebmppl.density.terms import Coupling, Layer
 
@@ -23,7 +24,7 @@ Values = dict[str, Array]
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Target:
-    """The unnormalized log density  offset + Σ layer terms + Σ coupling terms + remainder.
+    """The unnormalized log density  offset + Σ layers + Σ couplings + Σ links + remainder.
 
     The leading axes of its arrays broadcast against each other. Each position along them is an
     independent copy of the model: a row of data, say. An array that is the same for every row has
@@ -34,6 +35,7 @@ class Target:
     couplings: tuple[Coupling, ...]
     offset: Array
     remainder: Remainder | None = None
+    links: tuple[Link, ...] = ()
 
     def __getitem__(self, name: str) -> Layer:
         return self.layers[self.names.index(name)]
@@ -54,8 +56,10 @@ class Target:
     @property
     def batch_shape(self) -> Shape:
         """The axes along which the copies differ."""
-        per_unit = tree_leaves([(layer.natural, layer.value) for layer in self.layers])
-        per_copy = tree_leaves([self.offset, [c.strength for c in self.couplings]])
+        own = [(layer.natural, layer.value, layer.prior) for layer in self.layers]
+        per_unit = tree_leaves([own, [(link.bias, link.scale, link.value) for link in self.links]])
+        strengths = [c.strength for c in self.couplings], [link.strength for link in self.links]
+        per_copy = tree_leaves([self.offset, strengths])
         shapes = [*(x.shape[:-1] for x in per_unit), *(x.shape for x in per_copy)]
         if (rest := self.remainder) is not None:
             shapes += [rest.rows, *(x.shape[:-1] for x in rest.fixed.values())]
@@ -65,13 +69,31 @@ class Target:
     @property
     def non_conjugate(self) -> tuple[str, ...]:
         """The layers that have no exact conditional."""
-        return () if self.remainder is None else self.remainder.free_sites
+        opaque = () if self.remainder is None else self.remainder.free_sites
+        return tuple(x.name for x in self.layers if x.name in opaque or self._is_awkward(x))
+
+    def _is_awkward(self, layer: Layer) -> bool:
+        links = self.links_from(layer.name)
+        if links and self.self_coupling(layer.name) is not None:
+            return True
+        is_continuous = layer.family.states is None
+        return layer.prior is not None or (is_continuous and not all(x.is_normal for x in links))
+
+    def links_from(self, name: str, values: Mapping[str, Array] | None = None) -> tuple[Link, ...]:
+        """The links whose parent is `name`, with their children fixed if those are in `values`."""
+        links = [link for link in self.links if link.parent == name]
+        return tuple(_observed(link, values or {}) for link in links)
+
+    def link_to(self, name: str) -> Link | None:
+        return next((link for link in self.links if link.child == name), None)
 
     def self_coupling(self, name: str) -> Coupling | None:
         return next((c for c in self.couplings if c.is_self and c.left == name), None)
 
     def neighbours(self, name: str) -> set[str]:
-        return {c.other(name) for c in self.couplings if c.touches(name)}
+        ends = [(c.left, c.right) for c in self.couplings]
+        ends += [(link.parent, link.child) for link in self.links if link.value is None]
+        return {b for pair in ends for a, b in (pair, pair[::-1]) if a == name}
 
     def with_fields(self, layer: Layer, values: Mapping[str, Array]) -> Layer:
         """`layer` under the field of those of its neighbours that are in `values`."""
@@ -81,13 +103,15 @@ class Target:
         return layer
 
     def conditional(self, name: str, values: Mapping[str, Array]) -> Layer:
-        """A layer under the fields of the other layers in `values`, through the remainder too."""
+        """A layer under the other layers in `values`. The links to its children are left out."""
         others = {other: x for other, x in values.items() if other != name}
         layer = self.with_fields(self[name], others)
+        if (link := self.link_to(name)) is not None and link.parent in others:
+            layer = layer.plus(link.natural(link.drive(others[link.parent])))
         if self.remainder is not None and name in self.remainder.children:
             rest = self.remainder.given(others)
             if not rest.free_sites:
-                return layer.with_natural(layer.natural.plus(rest.terms().naturals[name]))
+                return layer.plus(rest.terms().naturals[name])
         return layer
 
     def given(self, fixed: Mapping[str, Array]) -> Target:
@@ -108,9 +132,47 @@ class Target:
         if rest is not None and not rest.free_sites:
             (offset, naturals), rest = rest.terms(), None
             terms.append(offset)
-            free |= {n: free[n].with_natural(free[n].natural.plus(x)) for n, x in naturals.items()}
+            free |= {name: free[name].plus(natural) for name, natural in naturals.items()}
+        links = [_observed(link, fixed) for link in self.links]
+        for link in links:
+            if link.parent in fixed:
+                drive = link.drive(fixed[link.parent])
+                if link.value is None:
+                    free[link.child] = free[link.child].plus(link.natural(drive))
+                terms.append(link.log_prob(drive, 0 if link.value is None else link.value))
         couplings = tuple(c for c in self.couplings if c.left in free and c.right in free)
-        return Target(tuple(free.values()), couplings, total(terms), rest)
+        kept = tuple(link for link in links if link.parent in free)
+        return Target(tuple(free.values()), couplings, total(terms), rest, kept)
+
+    def core(self) -> Target:
+        """The marginal of the layers that can't be drawn from the top down. Its mass is the same.
+
+        A layer is left out if its only term is normalized, and nothing that remains depends on it.
+        """
+        rest = self.remainder
+        needed = set() if rest is None else {*rest.sites, *rest.children}
+        needed |= {name for c in self.couplings for name in (c.left, c.right)}
+        needed |= {link.parent for link in self.links if link.value is not None}
+        for layer in reversed(self.layers):
+            link = self.link_to(layer.name)
+            is_normalized = layer.prior is not None if link is None else link.strength is None
+            if not (layer.is_bare and is_normalized and layer.mask is None):
+                needed.add(layer.name)
+            if link is not None and layer.name in needed:
+                needed.add(link.parent)
+        return replace(
+            self,
+            layers=tuple(layer for layer in self.layers if layer.name in needed),
+            links=tuple(x for x in self.links if x.value is not None or x.child in needed),
+        )
+
+    def drawn_down(self, key: Key, values: Values, batch_shape: Shape) -> Values:
+        """Add the layers that `values` lacks, each drawn given those before it."""
+        values, missing = dict(values), [name for name in self.names if name not in values]
+        for name in missing:
+            key, layer_key = self.ops.split(key)
+            values[name] = self.conditional(name, values).sample(layer_key, batch_shape)
+        return values
 
     def log_density(self, values: Mapping[str, Array]) -> Array:
         """The unnormalized log density of each copy, at flat values for every layer."""
@@ -120,19 +182,27 @@ class Target:
 
     def sample(self, key: Key, batch_shape: Shape) -> Values:
         """An exact draw, from a target that has nothing but its layers' own terms."""
-        assert not self.couplings
+        assert not self.couplings + self.links
         assert self.remainder is None
         keys = self.ops.split(key, len(self.layers))
         return {x.name: x.sample(k, batch_shape) for x, k in zip(self.layers, keys, strict=True)}
 
-    def rows(self, chosen: slice) -> Target:
+    def rows(self, chosen: slice | Array) -> Target:
         """Some of the copies, of a target that has one batch axis and no remainder."""
 
         def take(core_ndim: int, tree: T) -> T:
             return tree_map(lambda x: x[chosen] if x.ndim > core_ndim and len(x) > 1 else x, tree)
 
         couplings = tuple(replace(c, strength=take(0, c.strength)) for c in self.couplings)
-        return Target(take(1, self.layers), couplings, take(0, self.offset))
+        links = tuple(
+            replace(
+                link,
+                strength=take(0, link.strength),
+                **take(1, {"bias": link.bias, "scale": link.scale, "value": link.value}),
+            )
+            for link in self.links
+        )
+        return Target(take(1, self.layers), couplings, take(0, self.offset), None, links)
 
     def with_layers(self, layers: Iterable[Layer]) -> Target:
         """The same target, with these layers in place of their namesakes."""
@@ -151,8 +221,15 @@ class Batch:
     model: Target
     visible: Values
     has_covariates: bool = field(metadata={"static": True})
+    log_z: Array | None = None
+    """Known at once for a directed model, whose every layer is normalized given its parents."""
 
     @property
+    def core(self) -> Target:
+        """The part of the model that log Z depends on."""
+        return self.model.core() if self.log_z is None else Target((), (), self.log_z)
+
+    @functools.cached_property
     def posterior(self) -> Target:
         """The hidden layers given each row. Its total mass is exp(−free energy)."""
         return self.model.given(self.visible)
@@ -160,6 +237,11 @@ class Batch:
     @property
     def rows(self) -> Shape:
         return np.broadcast_shapes(*(tuple(x.shape[:-1]) for x in self.visible.values()))
+
+
+def _observed(link: Link, values: Mapping[str, Array]) -> Link:
+    is_new = link.value is None and link.child in values
+    return replace(link, value=values[link.child]) if is_new else link
 
 
 def total(terms: Iterable[Array]) -> Array:

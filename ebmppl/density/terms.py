@@ -1,4 +1,4 @@
-"""The two kinds of term in a log density: a layer's own, and a coupling's."""
+"""The undirected terms of a log density: a layer's own, and a coupling's."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from ebmppl.arrays import Array, Key, Shape, array_tree, backend, tree_map
 from ebmppl.density.edges import Pattern
 from ebmppl.density.families import Family, Natural
+from ebmppl.density.priors import Prior
 
 
 @array_tree
@@ -25,6 +26,11 @@ class Layer:
     natural: Natural
     value: Array | None = None
     mask: Array | None = None
+    prior: Prior | None = None
+    """A further term. Only if the natural parameters are 0 is it the layer's distribution, which
+    `sample` and `log_normalizer` take it for."""
+    is_bare: bool = field(default=False, metadata={"static": True})
+    """Whether the natural parameters are known to be 0. Any change to them clears it."""
 
     @property
     def size(self) -> int:
@@ -48,10 +54,13 @@ class Layer:
         return Layer(self.name, self.family, (natural.linear.shape[-1],), natural, value, mask)
 
     def with_natural(self, natural: Natural) -> Layer:
-        return Layer(self.name, self.family, self.shape, natural, self.value, self.mask)
+        return Layer(self.name, self.family, self.shape, natural, self.value, self.mask, self.prior)
+
+    def plus(self, natural: Natural) -> Layer:
+        return self.with_natural(self.natural.plus(natural))
 
     def with_linear(self, linear: Array) -> Layer:
-        return self.with_natural(Natural(linear, self.natural.precision))
+        return self.with_natural(self.natural._replace(linear=linear))
 
     def shifted(self, field: Array) -> Layer:
         """The same layer under an extra field."""
@@ -62,7 +71,10 @@ class Layer:
         return x if self.mask is None else backend(x).xp.where(self.mask, self.value, x)
 
     def sample(self, key: Key, batch_shape: Shape) -> Array:
-        return self.pinned(self.family.sample(key, self.natural, (*batch_shape, self.size)))
+        shape = (*batch_shape, self.size)
+        if self.prior is not None:
+            return self.prior.sample(key, shape)
+        return self.pinned(self.family.sample(key, self.natural, shape))
 
     def mode(self, batch_shape: Shape) -> Array:
         """The likeliest value of a discrete layer. Of tied states, it is the first."""
@@ -74,13 +86,18 @@ class Layer:
 
     def score(self, x: Array) -> Array:
         """The layer's own term at `x`, shaped (...)."""
-        linear, precision = self.natural
-        if precision is None and linear.ndim == 1:
-            return x @ linear
-        return self.natural.unit_scores(x).sum(-1)
+        if self.is_bare:
+            own = backend(x).xp.zeros_like(x[..., 0])
+        elif self.natural.precision is None and self.natural.linear.ndim == 1:
+            own = x @ self.natural.linear
+        else:
+            own = self.natural.unit_scores(x).sum(-1)
+        return own if self.prior is None else own + self.prior.log_prob(x)
 
     def log_normalizer(self) -> Array:
         """The log of the total mass over the free units, shaped (...)."""
+        if self.prior is not None:
+            return backend(self.natural.linear).xp.zeros_like(self.natural.linear[..., 0])
         free = self.family.log_normalizer(self.natural)
         if self.mask is None:
             return free.sum(-1)

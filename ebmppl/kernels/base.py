@@ -72,7 +72,7 @@ def first_values(key: Key, target: Target, batch_shape: Shape, given: Values) ->
         if layer.name not in given:
             if layer.name in guesses:
                 layer = layer.with_natural(guesses[layer.name])
-            elif given:
+            elif given or target.link_to(layer.name):
                 layer = spread(target.conditional(layer.name, values), _START_SCALE)
             else:
                 layer = broadened(layer, _START_SCALE)

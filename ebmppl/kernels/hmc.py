@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Target, Values, total
 from ebmppl.kernels.base import Info, Tune
 from ebmppl.kernels.metropolis import StepSize, acceptance, accepted
@@ -39,7 +40,7 @@ class Hamiltonian(Move):
 
     @property
     def name(self) -> str:
-        return "hmc"
+        return f"hmc_{'_'.join(self.sites)}"
 
     def init(self, values: Values) -> Tuning:
         own, first = {name: values[name] for name in self.sites}, values[self.sites[0]]
@@ -59,6 +60,8 @@ class Hamiltonian(Move):
             start[name], mask = values[name], conditional[name].mask
             momenta[name] = ops.normal(momentum_key, tuple(values[name].shape), log_step)
             stride = step[..., None] * xp.sqrt(tuning.variance[name])
+            if conditional[name].natural.gate is not None:  # slabs that are off stay off
+                stride = xp.where(values[name] == 0, 0.0, stride)
             strides[name] = stride if mask is None else xp.where(mask, 0.0, stride)
 
         def moved(x: Values, direction: Values, share: float) -> Values:
@@ -68,6 +71,9 @@ class Hamiltonian(Move):
             x, p, _, slope = carry
             p = moved(p, slope, 0.5)
             x = moved(x, p, 1)
+            for name in self.sites:
+                if isinstance(conditional[name].prior, Exponential):  # bounce off 0
+                    x[name], p[name] = abs(x[name]), xp.where(x[name] < 0, -p[name], p[name])
             lp, slope = ops.value_and_grad(conditional.log_density, x)
             return x, moved(p, slope, 0.5), lp, slope
 

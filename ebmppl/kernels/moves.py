@@ -10,6 +10,7 @@ from ebmppl.arrays import Key
 from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import Info, Tune
 from ebmppl.kernels.conditional import redraw
+from ebmppl.kernels.parents import redraw_parent
 
 
 class Move(ABC):
@@ -50,7 +51,10 @@ class ExactDraw(Move):
         self, key: Key, target: Target, values: Values, tuning: None, tune: Tune
     ) -> tuple[Values, None, Info]:
         layer, coupling = target.conditional(self.site, values), target.self_coupling(self.site)
-        x, _ = redraw(key, layer, coupling, values[self.site], self.is_reversed)
+        if links := target.links_from(self.site, values):
+            x = redraw_parent(key, layer, links, values[self.site], self.is_reversed)
+        else:
+            x, _ = redraw(key, layer, coupling, values[self.site], self.is_reversed)
         return {self.site: x}, None, {}
 
 

@@ -9,16 +9,20 @@ from typing import Self
 from ebmppl.arrays import Key, backend
 from ebmppl.density.graph import sweep_order
 from ebmppl.density.target import Batch, Target, Values, total
-from ebmppl.kernels.base import ChainState, Info, PlainKernel, Tune
+from ebmppl.kernels.base import ChainState, Info, PlainKernel, Tune, batch_shape_of
 from ebmppl.kernels.conditional import redraw
 from ebmppl.kernels.hmc import Hamiltonian
 from ebmppl.kernels.informed import ManyChanges, OneChange
 from ebmppl.kernels.moves import ExactDraw, Move
+from ebmppl.kernels.spike_jumps import SpikeJumps
 
 
 @dataclass(frozen=True)
 class Sweep(PlainKernel):
-    """Continuous layers are drawn exactly if they are conjugate, and together by HMC if not."""
+    """Continuous layers are drawn exactly if they are conjugate, and together by HMC if not.
+
+    Layers outside the target's core are summed out meanwhile, and then drawn from the top down.
+    """
 
     num_leapfrog_steps: int = 10
     is_reversed: bool = False
@@ -30,18 +34,21 @@ class Sweep(PlainKernel):
         return replace(self, is_reversed=not self.is_reversed)
 
     def init(self, target: Target, values: Values, data: Batch | None) -> ChainState:
-        return ChainState(values, {move.name: move.init(values) for move in self._moves(target)})
+        moves = self._moves(target) + self._moves(target.core())  # tempering makes all of it core
+        return ChainState(values, {move.name: move.init(values) for move in moves})
 
     def step(
         self, key: Key, target: Target, state: ChainState, tune: Tune
     ) -> tuple[ChainState, Info]:
-        values, tuning, info = dict(state.values), dict(state.tuning), Info()
-        moves = self._moves(target)
-        for move, move_key in zip(moves, backend(key).split(key, len(moves)), strict=True):
-            new, tuning[move.name], figures = move(
-                move_key, target, values, tuning[move.name], tune
-            )
+        core, tuning, info = target.core(), dict(state.tuning), Info()
+        values, moves = {name: state.values[name] for name in core.names}, self._moves(core)
+        down_key, *keys = backend(key).split(key, 1 + len(moves))
+        for move, move_key in zip(moves, keys, strict=True):
+            new, tuned, figures = move(move_key, core, values, tuning.get(move.name), tune)
             values, info = values | new, info | figures
+            if tuned is not None:
+                tuning[move.name] = tuned
+        values = target.drawn_down(down_key, values, batch_shape_of(state.values))
         return ChainState(values, tuning), {"lp": target.log_density(values), **info}
 
     def _moves(self, target: Target) -> list[Move]:
@@ -54,6 +61,7 @@ class Sweep(PlainKernel):
                 moves.append(ExactDraw(name))
             else:
                 continuous.append(name)
+                moves += [SpikeJumps(name)] * (target[name].natural.gate is not None)
         if continuous:
             moves.append(Hamiltonian(tuple(continuous), self.num_leapfrog_steps))
         return [move.reversed() for move in reversed(moves)] if self.is_reversed else moves
@@ -81,7 +89,7 @@ class BlockGibbs(Sweep):
         self, key: Key, target: Target, state: ChainState, tune: Tune
     ) -> tuple[ChainState, Info]:
         """Where every draw is exact, the log density comes from the same matmuls."""
-        if target.remainder is not None:
+        if target.remainder is not None or target.links or target.non_conjugate:
             return super().step(key, target, state, tune)
         order = sweep_order(target)[:: -1 if self.is_reversed else 1]
         old, new = dict(state.values), Values()

@@ -12,37 +12,14 @@ from numpyro.distributions.util import validate_sample
 from ebmppl.arrays import Array, Key, Shape
 from ebmppl.density import families
 from ebmppl.density.families import Natural
-
-
-class _InFamily(constraints.Constraint):
-    """The support of a discrete family."""
-
-    is_discrete = True
-
-    def __init__(self, family: families.Family) -> None:
-        self.family = family
-
-    @property
-    def event_dim(self) -> int:
-        return int(isinstance(self.family, families.OneHot))
-
-    def __call__(self, x: Array) -> Array:
-        inside = self.family.contains(x)
-        return inside[..., 0] if self.event_dim else inside
-
-    def feasible_like(self, prototype: Array) -> Array:
-        state = jnp.asarray(self.family.states)[0]
-        return jnp.broadcast_to(state if self.event_dim else state[0], jnp.shape(prototype))
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return (), ((), {"family": self.family})
+from ebmppl.numpyro.supports import InFamily
 
 
 class Spin(Distribution):
     """−1 or +1, with P(+1) = sigmoid(logits)."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.real}
-    support = _InFamily(families.Spin())
+    support = InFamily(families.Spin())
     has_enumerate_support = True
 
     def __init__(self, logits: Array, *, validate_args: bool | None = None) -> None:
@@ -94,7 +71,7 @@ class OneHot(Distribution):
 
     @constraints.dependent_property(is_discrete=True, event_dim=1)
     def support(self) -> constraints.Constraint:
-        return _InFamily(self.family)
+        return InFamily(self.family)
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         return self.family.sample(key, Natural(self.logits), self.shape(sample_shape))

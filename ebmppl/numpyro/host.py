@@ -12,12 +12,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.ops.provenance import eval_provenance
-from numpyro.primitives import Messenger
+from numpyro.primitives import _PYRO_STACK, Messenger
 
 from ebmppl.arrays import Array, Backend, Key, Shape, jax_backend
 from ebmppl.density.families import Bernoulli, Family
-from ebmppl.numpyro import messages
+from ebmppl.numpyro import directed, messages, networks
 from ebmppl.numpyro.optimizers import NumPyroOptimizer
+from ebmppl.posteriors.networks import Network
 from ebmppl.ppl.codecs import Index
 from ebmppl.ppl.host import UNTRACEABLE, Description, Hook, Host, Message, Optimizer
 
@@ -35,8 +36,21 @@ class NumPyroHost:
     def ops(self) -> Backend:
         return jax_backend
 
-    def param(self, name: str, init: Array | Callable[[Key], Array]) -> Array:
-        return numpyro.param(name, init)
+    @property
+    def dist(self) -> Any:
+        return dist
+
+    @property
+    def our_dist(self) -> Any:
+        return directed
+
+    def param(
+        self, name: str, init: Array | Callable[[Key], Array], constraint: Any = None
+    ) -> Array:
+        return numpyro.param(name, init, constraint=constraint or dist.constraints.real)
+
+    def sample(self, name: str, distribution: Any, obs: Array | None = None) -> Array:
+        return numpyro.sample(name, distribution, obs=obs)
 
     def layer(self, name: str, family: Family, logits: Array, obs: Array | None = None) -> Array:
         units = messages.distribution(family, logits)
@@ -118,6 +132,42 @@ class NumPyroHost:
         except jax.errors.JAXTypeError as error:
             raise ValueError(UNTRACEABLE.format("jax.numpy")) from error
         return {name: set().union(*sources) for name, sources in flows.items()}
+
+    def next_key(self) -> Key:
+        if (key := numpyro.prng_key()) is None:
+            raise ValueError("A guide draws random numbers. Call it under numpyro.handlers.seed.")
+        return jax_backend.key(key)
+
+    def is_plate(self, message: Message) -> bool:
+        return message["type"] == "plate"
+
+    def point(
+        self, name: str, value: Array, log_prob: Array, like: Message, row_weight: float, infer: Any
+    ) -> None:
+        def place(message: Message) -> None:
+            message["cond_indep_stack"] = list(like["cond_indep_stack"])
+            message["scale"] = None if row_weight == 1 else row_weight
+
+        with self.intercept(place, lambda message: None):
+            outcome = dist.Delta(value, log_prob, like["fn"].event_dim, validate_args=False)
+            numpyro.sample(name, outcome, infer=infer)
+
+    def bound_value(self, message: Message, value: Any) -> Any:
+        return value
+
+    def svi_value(self, message: Message, seen: set[str]) -> Any:
+        """Were the statement itself let through, `SVI` would start from the guide's value."""
+        for handler in _PYRO_STACK:
+            if isinstance(handler, numpyro.handlers.substitute) and handler.data is not None:
+                if message["name"] in handler.data:
+                    return handler.data[message["name"]]
+        return message["value"]
+
+    def stored_value(self, name: str) -> Array | None:
+        return None
+
+    def network(self, module: Any) -> Network | None:
+        return networks.network(module)
 
     def optimizer(self, optimizer: Any) -> Optimizer:
         return NumPyroOptimizer(optimizer)

@@ -12,7 +12,8 @@ from numpyro.distributions.distribution import Unit
 from numpyro.distributions.transforms import biject_to
 
 from ebmppl.arrays import Array, Shape
-from ebmppl.density import families
+from ebmppl.density import families, priors
+from ebmppl.numpyro.directed import GroupLaplace, LinearBernoulli, LinearNormal, SpikeAndSlab
 from ebmppl.numpyro.distributions import OneHot, Spin
 from ebmppl.ppl.codecs import Bijection, Codec, Index
 from ebmppl.ppl.host import Declared, Description, Message
@@ -53,6 +54,9 @@ def describe(message: Message, earlier: Mapping[str, Message]) -> Description:
         strength=_product(factors),
         row_weight=row_weight,
         is_factor=is_factor,
+        is_normalized=not masks_units and _is_normalized(base),
+        drive=base._drive() if declared and type(base) in (LinearNormal, LinearBernoulli) else None,
+        prior=None if masks_units else _prior(base),
     )
 
 
@@ -73,11 +77,30 @@ def _declared(fn: Any) -> Declared | None:
         return Declared(families.Bernoulli(), fn.logits)
     if type(fn) is dist.Normal:
         return Declared(families.Normal(), fn.loc, fn.scale)
+    if type(fn) in (SpikeAndSlab, LinearNormal, LinearBernoulli):
+        return fn._declared()
     if type(fn) is Spin:
         return Declared(families.Spin(), fn.logits)
     if type(fn) is OneHot:
         return Declared(fn.family, fn.logits)
     return None
+
+
+def _prior(fn: Any) -> priors.Prior | None:
+    if type(fn) is dist.Laplace:
+        return priors.Laplace(fn.loc, fn.scale)
+    if type(fn) is dist.StudentT:
+        return priors.StudentT(fn.loc, fn.scale, fn.df)
+    if type(fn) is dist.Exponential:
+        return priors.Exponential(1 / jnp.asarray(fn.rate))
+    return fn._prior() if type(fn) is GroupLaplace else None
+
+
+def _is_normalized(fn: Any) -> bool:
+    if type(fn) is dist.TransformedDistribution:
+        return _is_normalized(_unwrapped(fn.base_dist)[0])
+    is_known = type(fn).__module__.startswith(("numpyro.distributions", "ebmppl."))
+    return is_known and not isinstance(fn, dist.ImproperUniform)
 
 
 def _support(fn: Any) -> Any | None:

@@ -12,8 +12,10 @@ from numpyro.infer import ELBO
 
 from ebmppl.arrays import Array, Key
 from ebmppl.numpyro.host import HOST
+from ebmppl.posteriors.base import Guided
 from ebmppl.ppl import losses
 from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.host import Model, Params
 from ebmppl.ppl.reader import Call, Reader
 
@@ -25,20 +27,21 @@ class _Guide:
     """Declares the chains as a mutable site, which is the only state that `SVI.init` keeps."""
 
     objective: NumPyroLoss
+    inner: Guide | None
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        objective = self.objective
-        if objective._sampler is None:
+        objective, source = self.objective, self.inner or self.objective._sampler
+        if source is None:
             return
-        key = numpyro.prng_key()
-        reader = Reader(HOST, objective._sampler._model, has_data=True)
+        key, reader = HOST.next_key(), Reader(HOST, source._model, has_data=True)
         with HOST.hidden():
             declaration = reader.assemble(reader.record((args, kwargs), seed=key))
-        objective._check(declaration)
+        objective._check_for_svi(declaration, self.inner)
         reader.check_rows(declaration)
+        if self.inner is not None:
+            self.inner._declared_weights(declaration.batch)
         if objective.is_persistent:
-            state = objective._objective.init(HOST.ops.key(key), declaration.batch)
-            numpyro.primitives.mutable(_CHAINS, state)
+            numpyro.primitives.mutable(_CHAINS, objective._objective.init(key, declaration.batch))
 
 
 class NumPyroLoss(losses.Loss, ELBO):
@@ -48,9 +51,9 @@ class NumPyroLoss(losses.Loss, ELBO):
     can_infer_discrete = True
     num_particles = 1
 
-    def guide(self) -> Model:
-        """The guide to give `SVI` beside this objective. It declares any persistent chains."""
-        return _Guide(self)
+    def guide(self, guide: Guide | None = None) -> Model:
+        """What to give `SVI` beside this objective: `guide`, if any, and any persistent chains."""
+        return _Guide(self, self._checked_guide(guide))
 
     def loss(
         self, rng_key: Key, param_map: Params, model: Model, guide: Model, *args: Any, **kwargs: Any
@@ -64,8 +67,8 @@ class NumPyroLoss(losses.Loss, ELBO):
     def loss_with_mutable_state(
         self, rng_key: Key, param_map: Params, model: Model, guide: Model, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
-        key, declaration = self._read(rng_key, param_map, model, guide, (args, kwargs))
-        loss, chains = self._svi_loss(key, declaration, param_map.get(_CHAINS))
+        key, declaration, guided = self._read(rng_key, param_map, model, guide, (args, kwargs))
+        loss, chains = self._svi_loss(key, declaration, guided, param_map.get(_CHAINS))
         messages = declaration.recording.messages
         state = {name: m["value"] for name, m in messages.items() if m["type"] == "mutable"}
         if self.is_persistent:
@@ -74,14 +77,16 @@ class NumPyroLoss(losses.Loss, ELBO):
 
     def _read(
         self, rng_key: Key, param_map: Params, model: Model, guide: Model, call: Call
-    ) -> tuple[Key, Declaration]:
-        if not (isinstance(guide, _Guide) and guide.objective is self):
-            self._check_foreign_guide(guide, call)
+    ) -> tuple[Key, Declaration, Guided]:
+        if isinstance(guide, _Guide) and guide.objective is self:
+            inner = guide.inner
+        else:
+            inner = self._inside_foreign_guide(guide, call)
         key, model_key = jax.random.split(HOST.ops.key(rng_key))
         reader = Reader(HOST, model, has_data=True)
         declaration = reader.assemble(reader.record(call, param_map, seed=model_key))
-        self._check(declaration)
-        return key, declaration
+        weights = {} if inner is None else inner._weights(param_map)
+        return key, declaration, Guided(self._check_for_svi(declaration, inner), weights)
 
 
 def _one_or_nan(declaration: Declaration) -> Array:
@@ -105,3 +110,7 @@ class FastPersistentCD(losses.FastPersistentCD, NumPyroLoss):
 
 class ExactLikelihood(losses.ExactLikelihood, NumPyroLoss):
     __doc__ = losses.ExactLikelihood.__doc__
+
+
+class WakeSleep(losses.WakeSleep, NumPyroLoss):
+    __doc__ = losses.WakeSleep.__doc__

@@ -42,6 +42,11 @@ class NumPyroOptimizer:
         )
         return state, value, extra
 
+    def with_rows(self, state: Any, name: str, is_new: Array, rows: Array) -> Any:
+        """Every optimizer holds its params as leaves, and hands back the same objects."""
+        old = self._optim.get_params(state)[name]
+        return jax.tree.map(lambda x: jnp.where(is_new[:, None], rows, x) if x is old else x, state)
+
     def end_epoch(self, loss: float) -> None:
         """NumPyro's schedules count steps by themselves."""
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebmppl.arrays import Array, Key, backend, detached
-from ebmppl.density.target import Batch
+from ebmppl.density.target import Batch, Values
 from ebmppl.errors import quoted
 from ebmppl.kernels.base import Kernel, advance, start
-from ebmppl.objectives.base import Objective, fantasy_log_mass
+from ebmppl.objectives.base import Objective, check_undirected, fantasy_log_mass
+from ebmppl.posteriors.base import Inference, Phase, Summed
 
 
 @dataclass(frozen=True)
@@ -19,19 +20,29 @@ class ContrastiveDivergence(Objective):
     kernel: Kernel
     num_steps: int
 
-    def check(self, batch: Batch) -> None:
+    def check(self, batch: Batch, inference: Inference) -> None:
+        check_undirected(self, batch)
         posterior = batch.posterior
         coupled = [name for c in posterior.couplings for name in (c.left, c.right)]
-        if tangled := dict.fromkeys([*coupled, *posterior.non_conjugate]):
+        parents = [link.parent for link in posterior.links]
+        tangled = dict.fromkeys([*coupled, *parents, *posterior.non_conjugate])
+        if tangled and isinstance(inference, Summed):
             raise ValueError(
                 "ContrastiveDivergence starts its chains from exact draws of the hidden layers, "
                 f"but the units of {quoted(tangled)} are coupled to each other. Use PersistentCD "
-                "or ExactLikelihood."
+                "or ExactLikelihood, or give a guide to draw from."
             )
 
-    def negative_phase(self, key: Key, batch: Batch, state: None) -> tuple[Array, Any]:
-        start_key, key = backend(key).split(key)
-        model = detached(batch.model)
-        chains = start(start_key, model, self.kernel, batch.rows, detached(batch.visible))
-        _, chains = advance(key, model, self.kernel, chains, self.num_steps, tune=False)
-        return fantasy_log_mass(batch, chains.values), None
+    def negative_phase(
+        self, key: Key, batch: Batch, phase: Phase, state: None
+    ) -> tuple[Array, Any]:
+        draw_key, key = backend(key).split(key)
+        chains = self.chains_from(key, batch, phase.drawn(draw_key, batch))
+        return fantasy_log_mass(batch, chains), None
+
+    def chains_from(self, key: Key, batch: Batch, hidden: Values) -> Values:
+        """The ends of chains on the model's core, which start from the rows and these draws."""
+        (start_key, key), core = backend(key).split(key), detached(batch.core)
+        given = {name: x for name, x in (batch.visible | hidden).items() if name in core.names}
+        chains = start(start_key, core, self.kernel, batch.rows, detached(given))
+        return advance(key, core, self.kernel, chains, self.num_steps, tune=False)[1].values

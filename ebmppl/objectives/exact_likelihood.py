@@ -9,15 +9,22 @@ from ebmppl.arrays import Array, Key
 from ebmppl.density import exact
 from ebmppl.density.target import Batch
 from ebmppl.objectives.base import Objective
+from ebmppl.posteriors.base import Inference, Phase, Summed
 
 
 @dataclass(frozen=True)
 class ExactLikelihood(Objective):
-    """The negative phase is log Z itself, so the loss is the negative log-likelihood."""
+    """The negative phase is log Z itself."""
 
-    def check(self, batch: Batch) -> None:
+    @property
+    def unguided(self) -> Inference:
+        return Summed(exact.MAX_BITS)
+
+    def check(self, batch: Batch, inference: Inference) -> None:
         fix = "Use PersistentCD or ContrastiveDivergence, or a smaller layer."
-        exact.check_feasible(batch.model, "ExactLikelihood", fix)
+        exact.check_feasible(batch.core, "ExactLikelihood", fix)
 
-    def negative_phase(self, key: Key, batch: Batch, state: None) -> tuple[Array, Any]:
-        return exact.log_mass(batch.model), None
+    def negative_phase(
+        self, key: Key, batch: Batch, phase: Phase, state: None
+    ) -> tuple[Array, Any]:
+        return exact.log_mass(batch.core), None

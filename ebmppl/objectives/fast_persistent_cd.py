@@ -12,6 +12,7 @@ from ebmppl.density.target import Batch, Target, Values
 from ebmppl.kernels.base import advance
 from ebmppl.objectives.base import fantasy_log_mass
 from ebmppl.objectives.persistent_cd import PersistentCD
+from ebmppl.posteriors.base import Inference, Phase
 
 
 class State(NamedTuple):
@@ -30,10 +31,20 @@ class FastPersistentCD(PersistentCD):
     step_size: float
     decay: float
 
+    def check(self, batch: Batch, inference: Inference) -> None:
+        super().check(batch, inference)
+        if batch.model.links:
+            raise ValueError(
+                "FastPersistentCD has fast weights for couplings only, but this model has directed "
+                "layers too. Use PersistentCD."
+            )
+
     def init(self, key: Key, batch: Batch) -> State:
         return State(super().init(key, batch), Shift.zero(batch.model))
 
-    def negative_phase(self, key: Key, batch: Batch, state: State) -> tuple[Array, State]:
+    def negative_phase(
+        self, key: Key, batch: Batch, phase: Phase, state: State
+    ) -> tuple[Array, State]:
         fixed = detached(batch)
         hurried = state.fast.applied_to(fixed.model)
         _, chains = advance(key, hurried, self.kernel, state.chains, self.num_steps, tune=True)
@@ -41,7 +52,7 @@ class FastPersistentCD(PersistentCD):
         def contrast(model: Target) -> Array:
             shifted = replace(fixed, model=model)
             negative = fantasy_log_mass(shifted, chains.values).mean()
-            return exact.log_mass(shifted.posterior).mean() - negative
+            return exact.log_mass(shifted.posterior.given(phase.means)).mean() - negative
 
         fast = state.fast.pushed(
             state.fast.moments(fixed.model, contrast), self.step_size, self.decay

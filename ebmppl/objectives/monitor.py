@@ -30,7 +30,7 @@ def pseudo_log_likelihood(key: Key, batch: Batch, budget: int) -> Array:
     posterior = batch.posterior
     layers = [layer for layer in batch.model.layers if layer.name in batch.visible]
     is_sparse = any(c.pattern is not None and not c.is_self for c in batch.model.couplings)
-    is_direct = is_sparse or batch.model.remainder is not None
+    is_direct = is_sparse or batch.model.remainder is not None or bool(batch.model.links)
     cost = math.prod(batch.rows) * (exact.cost(posterior) + is_direct * batch.model.size)
     terms = []
     for layer, layer_key in zip(layers, backend(key).split(key, len(layers)), strict=True):
@@ -67,7 +67,7 @@ def _by_fields(batch: Batch, posterior: Target, layer: Layer, units: Array) -> A
         values, log_step = ops.asarray(layer.family.states, seen).reshape(spread), 0.0
     else:
         everything = {**batch.visible, **exact.means(posterior, batch.rows)}
-        linear, precision = tree_map(chosen, model.with_fields(layer, everything).natural)
+        linear, precision, _ = tree_map(chosen, model.with_fields(layer, everything).natural)
         values = linear / precision + ops.asarray(_GRID, seen).reshape(spread) * precision**-0.5
         log_step = -0.5 * ops.xp.log(precision[..., 0])
 

@@ -11,7 +11,8 @@ import numpy as np
 from ebmppl.arrays import Array, Key, backend, detached
 from ebmppl.density.target import Batch
 from ebmppl.kernels.base import Kernel, advance, compiled_start
-from ebmppl.objectives.base import Objective, fantasy_log_mass
+from ebmppl.objectives.base import Objective, check_undirected, fantasy_log_mass
+from ebmppl.posteriors.base import Inference, Phase
 
 
 @dataclass(frozen=True)
@@ -22,23 +23,26 @@ class PersistentCD(Objective):
     num_chains: int
     num_steps: int
 
-    def check(self, batch: Batch) -> None:
+    def check(self, batch: Batch, inference: Inference) -> None:
+        check_undirected(self, batch)
         if batch.has_covariates:
             raise ValueError(
                 f"{type(self).__name__} has one set of chains for all rows, but the model differs "
                 "from row to row: it has covariates (arguments not passed unchanged as obs=), or "
                 "a mask or clamp for each row. Use ContrastiveDivergence or ExactLikelihood."
             )
-        super().check(batch)
 
     def init(self, key: Key, batch: Batch) -> Any:
         """Start the chains from rows of the data, which lie nearer the model than noise does."""
         batch = detached(batch)
         rows = backend(key).asarray(np.arange(self.num_chains) % math.prod(batch.rows))
-        given = {name: x.reshape((-1, x.shape[-1]))[rows] for name, x in batch.visible.items()}
-        return compiled_start(key, batch.model, self.kernel, (self.num_chains,), given, batch)
+        core = batch.core
+        visible = {name: x for name, x in batch.visible.items() if name in core.names}
+        given = {name: x.reshape((-1, x.shape[-1]))[rows] for name, x in visible.items()}
+        data = Batch(core, visible, has_covariates=False)
+        return compiled_start(key, core, self.kernel, (self.num_chains,), given, data)
 
-    def negative_phase(self, key: Key, batch: Batch, state: Any) -> tuple[Array, Any]:
-        model = detached(batch.model)
-        _, state = advance(key, model, self.kernel, state, self.num_steps, tune=True)
+    def negative_phase(self, key: Key, batch: Batch, phase: Phase, state: Any) -> tuple[Array, Any]:
+        core = detached(batch.core)
+        _, state = advance(key, core, self.kernel, state, self.num_steps, tune=True)
         return fantasy_log_mass(batch, state.values).mean(), state

@@ -48,7 +48,7 @@ def anneal(
     reference: Target,
     target: Target,
     num_chains: int,
-    num_temperatures: int,
+    betas: np.ndarray,
     report: Callable[[int], object],
 ) -> Weights:
     """Weights whose mean is an unbiased estimate of the total mass of `target`.
@@ -62,11 +62,11 @@ def anneal(
     summed = heaviest_independent_set(target, {x.name: x.size for x in target.layers})
     kept = tuple(name for name in target.names if name not in summed)
     # Step sizes come from chains of their own: tuning on the runs themselves would bias them.
-    tuning = {} if target.remainder is None else _pilot(pilot_key, target, batch_shape).tuning
+    tuning = _pilot(pilot_key, target, batch_shape).tuning if target.non_conjugate else {}
     state = ChainState(_draw(start_key, reference, kept, batch_shape), tuning)
-    betas, log_weights = np.linspace(0, 1, num_temperatures), np.zeros(batch_shape)
-    for done in range(0, num_temperatures - 1, _CHUNK_RUNGS):
-        count = min(_CHUNK_RUNGS, num_temperatures - 1 - done)
+    log_weights = np.zeros(batch_shape)
+    for done in range(0, len(betas) - 1, _CHUNK_RUNGS):
+        count = min(_CHUNK_RUNGS, len(betas) - 1 - done)
         rungs = ops.asarray(np.resize(betas[done:], _CHUNK_RUNGS + 1), target.offset)
         key, state, gained = _climb(key, reference, target, state, rungs, count, batch_shape)
         log_weights += ops.to_numpy(gained)
@@ -90,8 +90,7 @@ def _pilot(key: Key, target: Target, batch_shape: Shape) -> ChainState:
 
 @compiled("names", "batch_shape")
 def _draw(key: Key, target: Target, names: tuple[str, ...], batch_shape: Shape) -> Values:
-    keys = backend(key).split(key, len(names))
-    return {n: target[n].sample(k, batch_shape) for n, k in zip(names, keys, strict=True)}
+    return {name: x for name, x in target.sample(key, batch_shape).items() if name in names}
 
 
 @compiled("batch_shape")

@@ -15,9 +15,10 @@ class Estimate:
         value: the figure; the mean over the rows, where there are any.
         stderr: its Monte Carlo standard error, 0 when exact. It says nothing of how the figure
             would vary with other data.
-        method: "exact" or "ais".
-        is_bound: whether the unnormalized term is only a lower bound. Either way, AIS tends to
-            put log Z low, which flatters a likelihood.
+        method: "exact", "ais", "importance" or "variational". A bound whose log Z needed AIS too
+            has "+ais" after its own method.
+        is_bound: whether the unnormalized term is only a lower bound; a sampled one is low on
+            average. Either way, AIS tends to put log Z low, which flatters a likelihood.
         per_row: the figure for each row, or None for a log Z that all rows share.
     """
 
@@ -37,4 +38,6 @@ class Estimate:
 
     def __repr__(self) -> str:
         error = f" ± {self.stderr:.2g}" if self.stderr else ""
-        return f"Estimate({self.value:.3f}{error}, {self.method})"
+        return (
+            f"Estimate({self.value:.3f}{error}, {self.method}{', a lower bound' * self.is_bound})"
+        )

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from ebmppl.arrays import Key, backend, compiled
+from ebmppl.arrays import Array, Key, backend, compiled
 from ebmppl.density import exact
 from ebmppl.density.families import Moments
 from ebmppl.density.path import matched_reference
 from ebmppl.density.target import Batch, Target
-from ebmppl.errors import check_choice, check_count, warn
+from ebmppl.errors import check_count, warn
 from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
 
@@ -38,7 +39,6 @@ class Settings:
     progress_bar: bool
 
     def __post_init__(self) -> None:
-        check_choice("method", self.method, ["auto", "exact", "ais"])
         check_count("num_chains", self.num_chains, minimum=2)
         check_count("num_temperatures", self.num_temperatures, minimum=2)
 
@@ -54,41 +54,48 @@ def estimate_log_mass(
 ) -> Estimate:
     """The log mass of one model, or of one for each row, in consecutive `blocks` of rows."""
     ops, like = blocks[0].ops, blocks[0].offset
-    if settings.is_exact(blocks[0]):
+    if not blocks[0].layers or settings.is_exact(blocks[0]):
         log_masses = _joined([ops.to_numpy(_exact_log_mass(block)) for block in blocks], axis=0)
-        stderr, method = 0.0, "exact"
-    else:
-        weights = _anneal(blocks, settings, data)
-        _warn_if_uneven(weights)
-        log_masses, method = weights.log_mean, "ais"
-        stderr = float(np.linalg.norm(weights.stderr)) / log_masses.size  # rows are independent
-    per_row = ops.asarray(log_masses, like) if log_masses.ndim else None
-    return Estimate(float(log_masses.mean(dtype=np.float64)), stderr, method, per_row=per_row)
+        return summarized(log_masses, 0.0, "exact", like)
+
+    def reference(key: Key, target: Target) -> Target:
+        if data is None:
+            shape = (min(int(settings.num_chains), _MAX_PILOT_CHAINS), *target.batch_shape)
+            return matched_reference(target, ais.pilot_moments(key, target, shape))
+        batch, visible = data()
+        return matched_reference(
+            target, visible | ais.pilot_moments(key, batch.posterior, batch.rows)
+        )
+
+    weights = annealed(blocks, settings, reference, np.linspace(0, 1, settings.num_temperatures))
+    _warn_if_uneven(weights)
+    return summarized(weights.log_mean, weights.stderr, "ais", like)
 
 
-def _anneal(blocks: Sequence[Target], settings: Settings, data: DataSummary | None) -> ais.Weights:
-    key = settings.key
-    num_chains, num_rungs = int(settings.num_chains), int(settings.num_temperatures)
+def summarized(
+    log_masses: np.ndarray, stderrs: Any, method: str, like: Array, is_bound: bool = False
+) -> Estimate:
+    """From figures for independent rows, or one for all."""
+    stderr = float(np.linalg.norm(stderrs)) / log_masses.size
+    per_row = backend(like).asarray(log_masses, like) if log_masses.ndim else None
+    return Estimate(float(log_masses.mean(dtype=np.float64)), stderr, method, is_bound, per_row)
+
+
+def annealed(
+    blocks: Sequence[Target],
+    settings: Settings,
+    reference: Callable[[Key, Target], Target],
+    betas: np.ndarray,
+) -> ais.Weights:
+    """AIS on each of the `blocks`, from its own `reference`."""
+    key, num_chains, parts = settings.key, int(settings.num_chains), []
     targets = [part for block in blocks for part in _parts(block, num_chains)]
-    parts = []
-    with tqdm(
-        total=len(targets) * (num_rungs - 1),
-        desc="anneal",
-        unit="step",
-        disable=not settings.progress_bar,
-    ) as bar:
+    steps = len(targets) * (len(betas) - 1)
+    with tqdm(total=steps, desc="anneal", unit="step", disable=not settings.progress_bar) as bar:
         for target in targets:
             key, pilot_key, run_key = backend(key).split(key, 3)
-            if data is None:
-                pilot_shape = (min(num_chains, _MAX_PILOT_CHAINS), *target.batch_shape)
-                moments = ais.pilot_moments(pilot_key, target, pilot_shape)
-            else:
-                batch, visible = data()
-                moments = visible | ais.pilot_moments(pilot_key, batch.posterior, batch.rows)
-            reference = matched_reference(target, moments)
-            parts.append(
-                ais.anneal(run_key, reference, target, num_chains, num_rungs, bar.update).log
-            )
+            start = reference(pilot_key, target)
+            parts.append(ais.anneal(run_key, start, target, num_chains, betas, bar.update).log)
     return ais.Weights(_joined(parts, axis=1))
 
 

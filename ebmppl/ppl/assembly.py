@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ebmppl.arrays import Array, Shape, backend
-from ebmppl.density.families import Natural
+from ebmppl.arrays import Array, Shape, backend, tree_map
 from ebmppl.density.self_coupling import normal_form
 from ebmppl.density.target import Batch, Target, total
 from ebmppl.density.terms import Coupling, Layer
 from ebmppl.ppl import site_terms
+from ebmppl.ppl.codecs import Codec
 from ebmppl.ppl.host import default_float
 from ebmppl.ppl.layout import find_layout
 from ebmppl.ppl.recording import Recording, Site
@@ -39,9 +39,13 @@ class Declaration:
     def with_target(self, target: Target) -> Declaration:
         return replace(self, batch=replace(self.batch, model=target))
 
+    def codec(self, name: str) -> Codec | None:
+        """None if the layer holds the site's own values."""
+        return self.recording.sites[name].about.codec if self.target[name].prior is None else None
+
     def to_site(self, name: str, x: Array) -> Array:
         """A site's value, from its layer's flat one."""
-        codec, x = self.recording.sites[name].about.codec, self.target[name].unflattened(x)
+        codec, x = self.codec(name), self.target[name].unflattened(x)
         return x if codec is None else codec.to_site(x)
 
 
@@ -51,13 +55,14 @@ def assemble(recording: Recording, roles: Roles) -> Declaration:
     rows, row_weight = find_layout(recording, roles)
     ops, zero = recording.host.ops, _zero(recording)
     layers: dict[str, Layer] = {}
-    per_row, priors = [zero], [zero]
+    per_row, priors, constants = [zero], [zero], []
     for name in roles.layers:
-        layers[name], constant = _layer(recording.sites[name], name in roles.dependents, rows, zero)
-        per_row.append(constant)
+        layers[name], constant = _layer(recording.sites[name], roles, rows, zero)
+        constants.append(constant)
+    links = tuple(site_terms.link(recording.sites[n], zero, n in layers) for n in roles.links)
     pairs = []
     for site in recording.sites.values():
-        if site.name in roles.dependents or site.name in layers:
+        if site.name in (*roles.dependents, *layers, *roles.links):
             continue
         if site.pairing and any(x.source in layers for x in site.pairing.operands):
             pairs.append(site)
@@ -65,14 +70,14 @@ def assemble(recording: Recording, roles: Roles) -> Declaration:
             per_row.append(site_terms.log_prob(site, zero).reshape((*rows, -1)).sum(-1))
         else:
             (priors if rows else per_row).append(site_terms.log_prob(site, zero).sum())
-    couplings, constants = _coupled(pairs, layers, zero)
-
-    target = Target(tuple(layers.values()), couplings, zero)
+    couplings, folded = _coupled(pairs, layers, zero)
+    target = Target(tuple(layers.values()), couplings, zero, None, links)
     has_covariates = roles.has_covariates or bool(target.batch_shape)
     are_rows_alike = bool(roles.visible) and not has_covariates
-    offset = total(per_row + constants + priors)
-    if are_rows_alike:
-        offset = offset.reshape((-1,))[0]  # the plate only repeated it
+    outside = total(per_row + priors)
+    offset = total([outside, *constants, *folded])
+    if are_rows_alike:  # the plate only repeated them
+        offset, outside = offset.reshape((-1,))[0], outside.reshape((-1,))[0]
     rest = (
         remainder_of(recording, roles, layers, rows, are_rows_alike) if roles.dependents else None
     )
@@ -80,7 +85,8 @@ def assemble(recording: Recording, roles: Roles) -> Declaration:
         name: layers[name].flattened(ops.asarray(recording.sites[name].value, zero))
         for name in roles.visible
     }
-    batch = Batch(replace(target, offset=offset, remainder=rest), visible, has_covariates)
+    model = replace(target, offset=offset, remainder=rest)
+    batch = Batch(model, visible, has_covariates, outside if roles.is_directed else None)
     return Declaration(recording, batch, rows, row_weight, total(priors))
 
 
@@ -89,6 +95,7 @@ def _zero(recording: Recording) -> Array:
     ops = recording.host.ops
     biases = [site.about.declared.bias for site in recording.sites.values() if site.about.declared]
     arrays = [ops.asarray(x) for x in biases] + [p.weight for p in recording.pairings.values()]
+    arrays += [site.about.drive.weight for site in recording.sites.values() if site.about.drive]
     floats = [
         x for x in arrays if ops.xp.isdtype(x.dtype, "real floating") and x.dtype.itemsize >= 4
     ]
@@ -96,25 +103,27 @@ def _zero(recording: Recording) -> Array:
     return ops.asarray(0, default_float(recording.host) if widest is None else widest)
 
 
-def _layer(site: Site, is_dependent: bool, rows: Shape, like: Array) -> tuple[Layer, Array]:
+def _layer(site: Site, roles: Roles, rows: Shape, like: Array) -> tuple[Layer, Array]:
     """The site's layer, and the constant that normalizes its own distribution.
 
-    If that distribution is in the remainder, the layer's own term is 0.
+    If that distribution is a sparse prior, a link or in the remainder, the layer is bare.
     """
     ops, family, shape = backend(like), site.about.family, site.about.layer_shape[len(rows) :]
     assert family is not None
-    if is_dependent:
-        zeros, constant = ops.asarray(np.zeros(math.prod(shape)), like), like
-        natural = Natural(zeros, zeros if family.states is None else None)
+    is_bare = site.name in (*roles.dependents, *roles.priors, *roles.links)
+    if is_bare:
+        natural, constant = family.blank(ops.asarray(np.zeros(math.prod(shape)), like)), like
     else:
         natural, constant = site_terms.natural(site, rows, like)
+    layer = Layer(site.name, family, shape, natural, is_bare=is_bare)
+    if site.name in roles.priors:
+        prior = tree_map(lambda x: site_terms.flat(x, shape, like), site.about.prior)
+        return replace(layer, prior=prior), constant
     if site.partial is None:
-        return Layer(site.name, family, shape, natural), constant
+        return layer, constant
     partial = site_terms.flat(site.partial, shape, like)
     mask = ~ops.xp.isnan(partial)
-    return Layer(
-        site.name, family, shape, natural, ops.xp.where(mask, partial, 0.0), mask
-    ), constant
+    return replace(layer, value=ops.xp.where(mask, partial, 0.0), mask=mask), constant
 
 
 def _coupled(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,18 +14,28 @@ from ebmppl.arrays import Array, tree_leaves, tree_map
 from ebmppl.errors import quoted
 from ebmppl.ppl.codecs import Index
 from ebmppl.ppl.data import as_numpy
-from ebmppl.ppl.host import Host, Message, Model, Params, default_float
+from ebmppl.ppl.host import FROZEN, Host, Message, Model, Params, default_float
 from ebmppl.ppl.primitives import data_plate
 from ebmppl.ppl.recording import PARTIAL, Recording, active_recording
 
+BOUND = "ebmppl_bound"
+"""The key of a param's message under which `with_params` leaves the value that it was given."""
 
-def with_params(host: Host, model: Model, params: Mapping[str, Any]) -> Model:
+
+class Bindable(ABC):
+    """Has params of its own, beside those of a model."""
+
+    @abstractmethod
+    def _with_params(self, params: Params) -> Self: ...
+
+
+def with_params(host: Host, model: Model, params: Mapping[str, Any]) -> Any:
     """Bind values to a model's `param` statements, the weights of its networks included.
 
     The result is a model like any other, and training starts from the bound values.
 
     Args:
-        model: a model function.
+        model: a model function, or a guide, whose model is then bound too.
         params: arrays by param name, in their constrained form. Params left out keep their
             declared values.
     """
@@ -40,7 +51,10 @@ def with_params(host: Host, model: Model, params: Mapping[str, Any]) -> Model:
             value = np.asarray(value)  # nested numbers, as opposed to a network's list of arrays
         return tree_map(lambda x: _as_floats(host, x), value)
 
-    return _WithParams(host, model, {name: converted(value) for name, value in params.items()})
+    arrays = {name: converted(value) for name, value in params.items()}
+    if isinstance(model, Bindable):
+        return model._with_params(arrays)
+    return _WithParams(host, model, arrays)
 
 
 def clamp(host: Host, model: Model, values: Mapping[str, Any]) -> Model:
@@ -84,17 +98,19 @@ class _WithParams:
     params: Params
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        active_recording(self.host)
+        is_recorded = active_recording(self.host) is not None
         met: set[str] = set()
         unbound: set[str] = set()
 
         def bind(message: Message) -> None:
-            if message["type"] != "param":
+            if message["type"] not in ("param", FROZEN):
                 return
             met.add(name := message["name"])
             if name in self.params:
                 self._check_shape(name, message)
-                message["value"] = self.params[name]
+                message["value"] = message[BOUND] = self.params[name]
+                if message["type"] == "param" and not is_recorded:
+                    message["value"] = self.host.bound_value(message, self.params[name])
             elif message["value"] is None:
                 unbound.add(name)
 

@@ -33,7 +33,8 @@ def bias_params(declaration: Declaration) -> dict[str, str]:
         declared = recording.sites[layer.name].about.declared
         for name, param in recording.params.items():
             is_bias = declared is not None and recording.host.same_array(param.value, declared.bias)
-            if is_bias and param.constraint is None and tuple(param.value.shape) == layer.shape:
+            is_free = param.constraint is None and not param.is_frozen
+            if is_bias and is_free and tuple(param.value.shape) == layer.shape:
                 found[layer.name] = name
     return found
 

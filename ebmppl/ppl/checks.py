@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ebmppl.arrays import tree_leaves
+from ebmppl.arrays import tree_leaves, tree_map
 from ebmppl.density import gaussian
-from ebmppl.density.families import Bernoulli, Family, OneHot, Spin
+from ebmppl.density.families import Bernoulli, Family, Normal, OneHot, SpikeAndSlab, Spin
 from ebmppl.density.target import Target
 from ebmppl.errors import quoted, warn
 from ebmppl.ppl.recording import Recording
@@ -47,7 +48,7 @@ def check_values(name: str, family: Family | None, values: np.ndarray, first_row
             f"{_first(gaps, first_row)}. Fill in or drop those rows. To sample the missing "
             "entries, use ebm.clamp, which leaves NaN entries free."
         )
-    if family is None or family.contains(np.atleast_1d(values)).all():
+    if family is None or isinstance(family, Normal) or family.contains(np.atleast_1d(values)).all():
         return
     kind, low, high = type(family).__name__, values.min(), values.max()
     found = f"the data range from {low:g} to {high:g}"
@@ -55,6 +56,8 @@ def check_values(name: str, family: Family | None, values: np.ndarray, first_row
         wrong = ~family.contains(values)
         found += f", and the group at {_first(wrong, first_row)} is not such a vector"
         fix = "Encode labels with np.eye(num_classes)[labels]."
+    elif isinstance(family, SpikeAndSlab):
+        found, fix = "some pools are partly 0", "Check pool_size."
     elif isinstance(family, Spin):
         fix = "For 0/1 data, pass 2.0 * data - 1, or declare the layer Bernoulli."
     elif isinstance(family, Bernoulli) and (low, high) in [(-1, 1), (-1, -1)]:
@@ -74,19 +77,29 @@ def check_target(target: Target) -> None:
         return
     opaque = () if target.remainder is None else (*target.non_conjugate, *target.remainder.children)
     for layer in target.layers:
-        linear, precision = (None if x is None else ops.to_numpy(x) for x in layer.natural)
-        if not all(np.isfinite(x).all() for x in (linear, precision) if x is not None):
+        linear, precision, _ = tree_map(ops.to_numpy, layer.natural)
+        if not _is_finite(target, (layer.natural, layer.prior)):
             raise ValueError(
                 f"The parameters of site {layer.name!r} hold NaN or infinity. Check its bias and "
                 "any covariates; to pin a unit, use ebm.clamp."
             )
-        if linear is not None and precision is not None:
+        if precision is not None and layer.prior is None and not target.link_to(layer.name):
             _check_normal(layer.name, linear, precision, is_whole=layer.name not in opaque)
     for coupling in target.couplings:
-        if not all(np.isfinite(ops.to_numpy(x)).all() for x in tree_leaves(coupling)):
+        if not _is_finite(target, coupling):
             raise ValueError(
                 f"The weight between {coupling.left!r} and {coupling.right!r} holds NaN or "
                 "infinity. Check the parameters that it is made of."
+            )
+    scales = [(link.child, link.scale) for link in target.links if link.is_normal]
+    for name, scale in scales + [(x.name, x.prior.scale) for x in target.layers if x.prior]:
+        if not (ops.to_numpy(scale) > 0).all():
+            raise ValueError(f"The scale of site {name!r} must be above 0, but it is not.")
+    for link in target.links:
+        if not _is_finite(target, replace(link, value=None)):
+            raise ValueError(
+                f"The weight, bias or scale of site {link.child!r} holds NaN or infinity. Check "
+                "the parameters that it is made of."
             )
     if not gaussian.is_proper(target):
         joint = gaussian.coupled_normals(target)
@@ -103,6 +116,10 @@ def warn_if_untrained(recording: Recording) -> None:
             f"The params {quoted(unbound)} have their initial values, so this model may be "
             "untrained. Use result.model from ebm.fit, or ebm.with_params(model, params)."
         )
+
+
+def _is_finite(target: Target, tree: Any) -> bool:
+    return all(np.isfinite(target.ops.to_numpy(x)).all() for x in tree_leaves(tree))
 
 
 def _check_normal(name: str, linear: np.ndarray, precision: np.ndarray, is_whole: bool) -> None:
@@ -126,8 +143,8 @@ def _check_partial(name: str, family: Family | None, values: np.ndarray) -> None
     gaps = np.isnan(groups)
     if (gaps.any(-1) != gaps.all(-1)).any():
         raise ValueError(
-            f"Site {name!r} is OneHot, but only a part of a group is clamped. Give each group "
-            "either all its values or all NaN."
+            f"Site {name!r} is {type(family).__name__}, but only a part of a group is clamped. "
+            "Give each group either all its values or all NaN."
         )
     filler = 0.0 if family.states is None else family.states[0]
     check_values(name, family, np.where(gaps, filler, groups).reshape(values.shape))

@@ -9,28 +9,79 @@ import numpy as np
 
 from ebmppl.arrays import Array, Shape, compiled
 from ebmppl.density import exact
-from ebmppl.density.target import Target, Values
+from ebmppl.density.target import Batch, Target, Values
+from ebmppl.errors import warn
+from ebmppl.partition.estimate import Estimate
+from ebmppl.partition.methods import summarized
+from ebmppl.posteriors import mean_field
+from ebmppl.posteriors.base import Codes, Guided, PointInference, Summed, VariationalInference
+from ebmppl.posteriors.bound import lower_bound
+from ebmppl.posteriors.mean_field import MeanField
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.data import BLOCK_ROWS, Dataset
 from ebmppl.ppl.evidence import Evidence, read_without_data
+from ebmppl.ppl.guide import Guide, check_guide
+from ebmppl.ppl.guides import MAPGuide, MeanFieldGuide, iterative_guide
 from ebmppl.ppl.host import Host, Model
+from ebmppl.ppl.reader import Reader
 from ebmppl.ppl.samplers import check_free_sites
 
 
-def encode(host: Host, model: Model, data: Any) -> dict[str, Array]:
-    """The exact posterior mean of each hidden site, for each row: E[h | v].
+def encode(host: Host, model: Model, data: Any, guide: Guide | None = None) -> dict[str, Array]:
+    """The codes of each row: posterior means, or the values that a point guide gives.
 
     Args:
         model: a model function with its parameters bound.
         data: an array, or a tuple or dict of arrays, for the model's arguments. A visible site
             given as None counts as hidden, so a label layer's mean is its class probabilities.
+        guide: how to find them, always for this `model`. By default they are exact means, if that
+            takes up to 2^16 states a row. Beyond that, they are `MAPGuide`'s under a sparse prior,
+            and otherwise `MeanFieldGuide`'s.
 
     Returns:
         An array shaped (rows, ...) for each site that the data don't observe.
     """
-    evidence = Evidence(host, model, data)
-    exact.check_feasible(evidence.first.batch.posterior, "The posterior means")
-    return _joined(host, [_means(d.target, d.batch.visible, d.rows) for d in evidence])
+    evidence = evidence_for(host, model, data, guide)
+    guide = guide or iterative_guide(model, evidence.first)
+    if guide is None:
+        fix = "Give a guide: ebm.MAPGuide(model), or a trained ebm.AmortizedGuide."
+        exact.check_feasible(evidence.first.batch.posterior, "The posterior means", fix)
+    guided = Guided(Summed(), {}) if guide is None else guide._trained(evidence.first.batch)
+    found = [_codes(declaration.batch, guided) for declaration in evidence]
+    _warn_if_unsettled(host, [codes.is_unsettled for codes in found])
+    return _joined(host, [codes.means for codes in found])
+
+
+def amortization_gap(host: Host, model: Model, data: Any, guide: Guide) -> Estimate:
+    """How many nats a row one pass of a trained guide loses against iterating to convergence.
+
+    For `PSDGuide` and `LISTAGuide` that is log p(x, h) at `MAPGuide`'s codes, less that at theirs.
+    For `AmortizedGuide` it is what `MeanFieldGuide`'s bound gains from the network's factors on.
+
+    Args:
+        model: a model function with its parameters bound.
+        data: an array, or a tuple or dict of arrays, for the model's arguments.
+        guide: a trained guide.
+    """
+    check_guide(host, guide)
+    evidence = evidence_for(host, model, data, guide)
+    guided = guide._trained(evidence.first.batch)
+    is_point = isinstance(guided.inference, PointInference)
+    iterative = (MAPGuide if is_point else MeanFieldGuide)._on(host)(model)
+    iterative._check(evidence.first)
+    found = [_gap(d.batch, guided, Guided(iterative._inference, {})) for d in evidence]
+    _warn_if_unsettled(host, [is_unsettled for _, is_unsettled in found])
+    gaps = np.concatenate([host.ops.to_numpy(gap) for gap, _ in found])
+    return summarized(gaps, 0.0, "exact", evidence.first.target.offset)
+
+
+def evidence_for(host: Host, model: Model, data: Any, guide: Guide | None) -> Evidence:
+    if guide is None:
+        return Evidence(Reader(host, model, has_data=True), data)
+    check_guide(host, guide)
+    evidence = Evidence(guide._reader_for(model), data)
+    guide._check(evidence.first)
+    return evidence
 
 
 def decode(
@@ -58,7 +109,7 @@ def decode(
         declarations: Any = [first] * -(-len(dataset) // BLOCK_ROWS)
         num_rows = first.target.batch_shape or (len(dataset),)
     else:
-        declarations = Evidence(host, model, data, needs_visible=False)
+        declarations = Evidence(Reader(host, model, has_data=True), data, needs_visible=False)
         first, num_rows = declarations.first, (len(declarations.dataset),)
     if num_rows != (len(dataset),):
         raise ValueError(
@@ -76,6 +127,37 @@ def decode(
     return _joined(host, means)
 
 
+@compiled()
+def _codes(batch: Batch, guide: Guided) -> Codes:
+    means, is_unsettled = guide.inference.codes(batch, guide.weights)
+    return Codes(
+        {name: batch.model[name].unflattened(x) for name, x in means.items()}, is_unsettled
+    )
+
+
+@compiled()
+def _gap(batch: Batch, guide: Guided, iterative: Guided) -> tuple[Array, Array | None]:
+    posterior, inference = batch.posterior, iterative.inference
+    if isinstance(inference, MeanField):
+        assert isinstance(guide.inference, VariationalInference)
+        start = guide.inference.factors(batch, guide.weights)
+        end, is_unsettled = mean_field.solve(posterior, batch.rows, inference.budget, start)
+        return lower_bound(posterior, end) - lower_bound(posterior, start), is_unsettled
+    guess, (best, is_unsettled) = (
+        guide.inference.codes(batch, guide.weights),
+        inference.codes(batch, {}),
+    )
+    return posterior.log_density(best) - posterior.log_density(guess.means), is_unsettled
+
+
+def _warn_if_unsettled(host: Host, blocks: list[Array | None]) -> None:
+    if count := sum(int(host.ops.to_numpy(block).sum()) for block in blocks if block is not None):
+        warn(
+            f"The codes of {count} rows had not converged when the guide ran out of steps. Give it "
+            "a larger max_steps, or a larger tolerance."
+        )
+
+
 @compiled("rows")
 def _means(target: Target, values: Values, rows: Shape) -> dict[str, Array]:
     means = exact.means(target.given(values), rows)
@@ -83,6 +165,8 @@ def _means(target: Target, values: Values, rows: Shape) -> dict[str, Array]:
 
 
 def _joined(host: Host, blocks: list[dict[str, Array]]) -> dict[str, Array]:
+    if len(blocks) == 1:
+        return blocks[0]
     return {name: host.ops.xp.concat([block[name] for block in blocks]) for name in blocks[0]}
 
 

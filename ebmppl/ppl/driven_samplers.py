@@ -34,6 +34,11 @@ class _Driven(Sampler):
                 f"{type(self).__name__} compares its chains with its own data, so it samples the "
                 "whole of a model that has no covariates. Run it with no arguments for the model."
             )
+        if rows.target.links:
+            raise ValueError(
+                f"{type(self).__name__} moves the weights of couplings, but this model has "
+                "directed layers. Use ebm.BlockGibbs(model), or ebm.ParallelTempering."
+            )
         return rows.batch
 
 

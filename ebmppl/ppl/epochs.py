@@ -19,6 +19,9 @@ from ebmppl.ppl.training import Training
 _CHUNK_STEPS = 100
 """The most steps in one compiled run. The centering offsets move between runs."""
 _CHUNK_BYTES = 2**25
+_RESEEDING_SHARE = 0.7
+"""Later in a run, a new atom would have too little time to learn."""
+
 _RUNAWAY = 100
 """A loss has diverged at this many times the number of units plus its own first size."""
 
@@ -90,6 +93,8 @@ def run_epochs(
     first_score = history.score(params)[history.headline]
     watchdog = _Watchdog(params, training.start.declaration.target.size + abs(first_score))
     for epoch in range(1, num_epochs + 1):
+        if epoch <= max(1, _RESEEDING_SHARE * num_epochs):
+            state = training.reseeded(state, params, batches.rng)
         for rows, weights, count in batches.epoch(ops):
             state, losses = training.run(state, rows, weights, count)
             watchdog.check(step, params, bool(is_proper), ops.to_numpy(losses)[:count])

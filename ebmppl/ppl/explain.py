@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import Any
 
+from ebmppl.density.families import Bernoulli, Continuous, Normal, SpikeAndSlab
 from ebmppl.ppl.host import Host, Model
 from ebmppl.ppl.layout import find_layout
 from ebmppl.ppl.reader import Reader
@@ -47,6 +48,7 @@ def explain(host: Host, model: Model, /, *args: Any, **kwargs: Any) -> str:
 
 def _neighbours(name: str, recording: Recording) -> list[str]:
     ends = [(p.left.source, p.right.source) for p in recording.pairings.values()]
+    ends += [(site.parent, site.name) for site in recording.sites.values() if site.parent]
     others = [b for pair in ends for a, b in (pair, pair[::-1]) if a == name and b is not None]
     return list(dict.fromkeys(others))
 
@@ -57,16 +59,34 @@ def _update(site: Site, recording: Recording, roles: Roles) -> tuple[str, str]:
     if site.name in roles.obstacles:
         return "refused", roles.obstacles[site.name]
     ends = [(p.left.source, p.right.source) for p in recording.pairings.values()]
-    if site.name in roles.non_conjugate:
-        is_continuous = site.about.family is not None and site.about.family.states is None
-        update, why = (
-            "HMC" if is_continuous else "informed Metropolis",
-            roles.non_conjugate[site.name],
-        )
+    family = site.about.family
+    assert family is not None
+    children = [
+        recording.sites[name] for name, parent in roles.links.items() if parent == site.name
+    ]
+    if why := roles.non_conjugate.get(site.name) or _why_awkward(site, roles, children, ends):
+        update = "HMC" if family.states is None else "informed Metropolis"
+        update += " and jumps" * isinstance(family, SpikeAndSlab)
     elif (site.name, site.name) in ends:
         update, why = "exact Gibbs, by colour", "conjugate, and coupled to itself"
+    elif children:
+        how = "jointly" if isinstance(family, Normal) else "unit by unit"
+        update, why = f"exact Gibbs, {how}", "conjugate, and its units compete for their children"
     elif any(site.name in pair for pair in ends):
         update, why = "exact Gibbs", "conjugate: used only by couple"
     else:
         update, why = "exact Gibbs", "nothing depends on it"
+    if roles.is_directed and roles.links and not roles.dependents:
+        update, why = "exact draw", "nothing below it is observed, so it is drawn from the top down"
     return update if site.partial is None else f"{update}, partly clamped", why
+
+
+def _why_awkward(site: Site, roles: Roles, children: list[Site], ends: list[Any]) -> str:
+    if site.name in roles.priors:
+        return f"it is {site.about.label}, which no field leaves in its family"
+    if children and (site.name, site.name) in ends:
+        return "it has children, and is coupled to itself too"
+    binary = [child.name for child in children if isinstance(child.about.family, Bernoulli)]
+    if binary and isinstance(site.about.family, Continuous):
+        return f"it is continuous, and its child {binary[0]!r} is binary"
+    return ""

@@ -15,17 +15,24 @@ from ebmppl.errors import DivergenceError, check_count, check_positive, quoted
 from ebmppl.kernels.base import PlainKernel
 from ebmppl.objectives.base import Objective
 from ebmppl.objectives.persistent_cd import PersistentCD
+from ebmppl.posteriors.base import PointInference
+from ebmppl.ppl.atoms import warn_if_unbounded
 from ebmppl.ppl.binarize import Binarizer, binarize
 from ebmppl.ppl.binding import with_params
 from ebmppl.ppl.data import Dataset
+from ebmppl.ppl.defaults import default_guide, default_objective, default_optimizer
 from ebmppl.ppl.epochs import Batches, Runaway, run_epochs
 from ebmppl.ppl.evidence import read_rows
+from ebmppl.ppl.guide import Guide, check_guide
 from ebmppl.ppl.history import History
 from ebmppl.ppl.host import Host, Model, Optimizer, Params, Preprocess, make_key
 from ebmppl.ppl.losses import Loss, check_loss
-from ebmppl.ppl.preparation import Start, default_objective, prepare, preprocessed
+from ebmppl.ppl.preparation import Start, prepare, preprocessed
 from ebmppl.ppl.reader import Reader
 from ebmppl.ppl.training import Training
+
+_MATRIX_GAIN = 0.25
+"""The default optimizer moves a guide's matrices this much less than the model's own params."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,18 +40,22 @@ class FitResult:
     """What `fit` learned.
 
     Attributes:
-        params: the host's arrays, by param name.
-        history: an array with an entry for each epoch, under "pseudo_log_likelihood", under
-            "log_likelihood" if that is cheap to compute exactly, and under "seconds". The
-            likelihoods are nats per row on up to 500 training rows; with `valid`, each also has a
-            "valid_" twin. With persistent chains, "chain_autocorrelation" is near 0 while they mix,
-            and near 1 once they are stuck; it is NaN for the first 200 updates.
+        params: the host's arrays, by param name. The guide's weights and frozen params are there too.
+        history: an array with an entry for each epoch, under "seconds" and under the figures that
+            suit the model, in nats per row on up to 500 training rows; with `valid`, each also has
+            a "valid_" twin. They are "log_likelihood" if that is cheap to compute exactly, and
+            "pseudo_log_likelihood" for an undirected model. With a guide, they are "elbo", or
+            "log_joint" at a point guide's codes, or "reconstruction" if log Z is unknown. With
+            persistent chains, "chain_autocorrelation" is near 0 while they mix, and near 1 once
+            they are stuck; it is NaN for the first 200 updates.
         model: the model, with `params` bound.
+        guide: likewise; None if the hidden layers were summed out.
     """
 
     params: Params
     history: dict[str, np.ndarray]
     model: Model
+    guide: Guide | None = None
 
     def __repr__(self) -> str:
         last = "".join(f", {name}={values[-1]:.4g}" for name, values in self.history.items())
@@ -55,14 +66,15 @@ def fit(
     host: Host,
     model: Model,
     data: Any,
-    *,
+    guide: Guide | None = None,
     objective: Loss | None = None,
     optimizer: Any = None,
-    learning_rate: float | None = None,
     num_epochs: int = 10,
     batch_size: int = 100,
     preprocess: Preprocess | None = None,
     valid: Any = None,
+    *,
+    learning_rate: float | None = None,
     center: bool = True,
     callback: Callable[[int, FitResult], object] | None = None,
     seed: Any = None,
@@ -71,11 +83,15 @@ def fit(
     """Learn a model's params from data, starting from their declared or bound values.
 
     Each epoch uses every row once, in a fresh order. A visible bias that is a param of all zeros
-    is first set from the data's means. Pyro's global param store is neither read nor changed.
+    is first set from the data's means. Until late in the run, the atoms of a `unit_norm` dictionary
+    that were idle for an epoch start again from ill-explained rows. Pyro's global param store is neither read nor changed.
 
     Args:
         model: a model function.
         data: an array, or a tuple or dict of arrays, for the model's arguments.
+        guide: how to find the hidden sites. By default they are summed out where that is cheap.
+            Otherwise it is `MAPGuide` for a dictionary under a fixed sparse prior, and else
+            `MeanFieldGuide` or, for belief nets and neural decoders, `AmortizedGuide`.
         objective: by default `ExactLikelihood` where that is cheap, and otherwise `PersistentCD`,
             or `ContrastiveDivergence` for a model with covariates.
         optimizer: anything the host's `SVI` takes; the loss is a mean over rows. By default, Adam
@@ -100,28 +116,45 @@ def fit(
     _check_callables(preprocess=preprocess, callback=callback)
     if objective is not None:
         check_loss(host, objective)
+    if guide is not None:
+        check_guide(host, guide)
     descent = _checked_optimizer(host, optimizer, learning_rate)
-    key, order_key, start_key, valid_key, history_key = host.ops.split(make_key(host, seed), 5)
+    keys = host.ops.split(make_key(host, seed), 6)
+    key, order_key, start_key, valid_key, history_key, guide_key = keys
     reader, dataset = Reader(host, model, has_data=True), Dataset.of(data)
     batches = Batches(dataset, min(batch_size, len(dataset)), host.ops.numpy_generator(order_key))
     is_binarize = getattr(preprocess, "__wrapped__", None) is binarize
     each_batch = Binarizer(host, dataset.arrays) if is_binarize else preprocess
 
     start = prepare(start_key, reader, dataset, each_batch, batches.rng)
+    guide = guide or default_guide(model, start, objective)
     start = start if center else replace(start, biases={})
     scored = {"": start.probe}
     if valid is not None:
         scored["valid_"] = _held_out(valid_key, valid, preprocess, reader, start)
     batch = start.declaration.batch
-    rule = default_objective(batch, batches.size) if objective is None else objective._objective
-    rule.check(batch)
+    loss = objective or Loss(default_objective(batch, batches.size, guide is not None))
+    rule, inference = loss._objective, loss._check(start.declaration, guide)
+    if isinstance(inference, PointInference):
+        warn_if_unbounded(start.declaration)
+    weights = {} if guide is None else guide._params(guide._first_weights(guide_key, batch))
+    if not (start.learned or weights):
+        raise ValueError(
+            "The model has no param statement that isn't frozen, so there is nothing to learn."
+        )
+    start, gains = replace(start, params=start.params | weights), {}
     if descent is None:
-        descent = _adam(host, rule, learning_rate, batch.model.size, num_epochs * batches.per_epoch)
-    training = Training(reader, rule, descent, each_batch, len(dataset), start)
-    history = History(history_key, training.batch, scored, batch, len(dataset), _chain_watch(rule))
+        num_steps = num_epochs * batches.per_epoch
+        descent = default_optimizer(host, rule, learning_rate, batch.model.size, num_steps)
+        gains = {name: _MATRIX_GAIN for name, x in weights.items() if x.ndim > 1}
+    training = Training(reader, guide, rule, descent, each_batch, len(dataset), start, gains)
+    watch = _chain_watch(rule)
+    history = History(history_key, training.read, scored, batch, inference, len(dataset), watch)
 
     def result(params: Params) -> FitResult:
-        return FitResult(dict(params), history.as_arrays(), with_params(host, model, params))
+        bound = with_params(host, model, {n: x for n, x in params.items() if n not in weights})
+        trained = None if guide is None else guide._rebound(bound, guide._weights(params))
+        return FitResult(dict(params), history.as_arrays(), bound, trained)
 
     def after_epoch(epoch: int, params: Params) -> None:
         if callback is not None:
@@ -142,14 +175,6 @@ def fit(
         ) from None
 
 
-def default_learning_rate(num_units: int, num_steps: int) -> float:
-    """Fitted to held-out likelihoods of RBMs with 100 to 1,300 units.
-
-    Adam moves every weight by about the same amount, so a larger model's fields move faster.
-    """
-    return min(0.1, 0.7 * num_units ** (-2 / 3)) * min(1, (10_000 / num_steps) ** 0.25)
-
-
 def _checked_optimizer(host: Host, optimizer: Any, learning_rate: Any) -> Optimizer | None:
     if learning_rate is not None:
         check_positive("learning_rate", learning_rate)
@@ -159,15 +184,6 @@ def _checked_optimizer(host: Host, optimizer: Any, learning_rate: Any) -> Optimi
                 "too. Set the step size in that optimizer."
             )
     return None if optimizer is None else host.optimizer(optimizer)
-
-
-def _adam(
-    host: Host, rule: Objective, learning_rate: float | None, num_units: int, num_steps: int
-) -> Optimizer:
-    """Persistent chains already lag the parameters. With momentum too, the two oscillate."""
-    peak = learning_rate or default_learning_rate(num_units, num_steps)
-    step_sizes = 0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False)))
-    return host.adam(step_sizes, momentum=0.0 if isinstance(rule, PersistentCD) else 0.9)
 
 
 def _chain_watch(rule: Objective) -> ChainWatch | None:

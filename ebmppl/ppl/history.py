@@ -14,7 +14,8 @@ from ebmppl.arrays import Array, Key, backend
 from ebmppl.density import exact
 from ebmppl.density.target import Batch
 from ebmppl.diagnostics.persistence import ChainWatch
-from ebmppl.objectives.monitor import pseudo_log_likelihood
+from ebmppl.objectives.figures import figure, figure_names
+from ebmppl.posteriors.base import Guided, Inference
 from ebmppl.ppl.data import Dataset
 from ebmppl.ppl.host import Params
 
@@ -30,7 +31,7 @@ class History:
     """Scores the same rows, at the same units, after every epoch, so that the curves are smooth.
 
     Args:
-        read: gives the `Batch` for some parameters and rows.
+        read: gives the model and the guide for some parameters and rows.
         datasets: preprocessed rows, by the prefix of their figures' names.
         chain_watch: follows the persistent chains, if there are any.
     """
@@ -38,27 +39,27 @@ class History:
     def __init__(
         self,
         key: Key,
-        read: Callable[[Params, Any], Batch],
+        read: Callable[[Params, Any], tuple[Batch, Guided]],
         datasets: dict[str, Dataset],
         example: Batch,
+        inference: Inference,
         num_rows: int,
         chain_watch: ChainWatch | None,
     ) -> None:
         self._budget = int(np.clip(num_rows * example.model.size, *_PSEUDO_BUDGETS))
-        self._chain_watch, self._visible = chain_watch, list(example.visible)
+        self._chain_watch, self._visible = chain_watch, _watched(example)
         self.figures: dict[str, list[float]] = {}
         self._ops, self._read, self._datasets = backend(key), read, datasets
         self._seed = int(self._ops.numpy_generator(key).integers(2**30))
-        self._is_exact = (
-            math.prod(example.model.batch_shape) * exact.cost(example.model) <= _EXACT_BUDGET
-        )
+        has_log_z = math.prod(example.core.batch_shape) * exact.cost(example.core) <= _EXACT_BUDGET
+        self._names = figure_names(example, inference, has_log_z)
         self._score_block = self._ops.jit(self._sums)
         self._started = time.perf_counter()
 
     @property
     def headline(self) -> str:
         """The name of the most telling figure on the training rows."""
-        return "log_likelihood" if self._is_exact else "pseudo_log_likelihood"
+        return self._names[0]
 
     def score(self, params: Params) -> dict[str, float]:
         """Mean nats per row."""
@@ -86,10 +87,10 @@ class History:
         return {name: np.array(values) for name, values in self.figures.items()}
 
     def _sums(self, params: Params, rows: Any, key: Key) -> dict[str, Array]:
-        batch = self._read(params, rows)
-        sums = {"pseudo_log_likelihood": pseudo_log_likelihood(key, batch, self._budget).sum()}
-        if self._is_exact:
-            sums["log_likelihood"] = (
-                exact.log_mass(batch.posterior) - exact.log_mass(batch.model)
-            ).sum()
-        return sums
+        batch, guide = self._read(params, rows)
+        return {name: figure(name, key, batch, guide, self._budget).sum() for name in self._names}
+
+
+def _watched(batch: Batch) -> list[str]:
+    """The visible layers that the chains hold, or else all that they hold."""
+    return [name for name in batch.visible if name in batch.core.names] or list(batch.core.names)

@@ -14,7 +14,9 @@ import numpy as np
 
 from ebmppl.arrays import Array, Backend, Key, Shape
 from ebmppl.density.families import Family
+from ebmppl.density.priors import Prior
 from ebmppl.errors import check_count
+from ebmppl.posteriors.networks import Network
 from ebmppl.ppl.codecs import Codec
 
 Model: TypeAlias = Callable[..., Any]
@@ -23,6 +25,9 @@ Preprocess: TypeAlias = Callable[[Key, Any], Any]
 Message: TypeAlias = Any
 """An effect message. Both hosts use a dict with "type", "name", "value" and "infer"."""
 Hook: TypeAlias = Callable[[Message], None]
+
+FROZEN = "ebmppl_frozen"
+"""The type that `freeze` gives a param's message. The hosts' own handlers pass it over."""
 
 UNTRACEABLE = (
     "The model hands the value of a site or of an argument to Python or NumPy (in an `if`, say), "
@@ -39,6 +44,15 @@ class Declared(NamedTuple):
     family: Family
     bias: Array
     scale: Array | None = None
+    logits: Array | None = None
+    """Those of each unit's spike."""
+
+
+class Drive(NamedTuple):
+    """What a linear distribution adds to its declared bias: codes @ weight."""
+
+    codes: Array
+    weight: Array
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,11 @@ class Description:
     row_weight: float
     """How many rows each one stands for, under a subsampled plate."""
     is_factor: bool
+    is_normalized: bool
+    """Whether it is known to be: a person's own subclass may hold an energy."""
+    drive: Drive | None
+    prior: Prior | None
+    """The distribution once more, if it is a sparse prior. Its arrays are as they were declared."""
 
     @property
     def shape(self) -> Shape:
@@ -85,6 +104,9 @@ class Optimizer(Protocol):
     def step(self, state: Any, loss: Callable[[Params], tuple[Array, R]]) -> tuple[Any, Array, R]:
         """Descend once on `loss`. Returns the new state, and both of the loss's results."""
 
+    def with_rows(self, state: Any, name: str, is_new: Array, rows: Array) -> Any:
+        """Overwrite some rows of a `unit_norm` param."""
+
     def end_epoch(self, loss: float) -> None:
         """Tell a scheduler, if this is one, that an epoch has passed."""
 
@@ -100,7 +122,19 @@ class Host(Protocol):
 
     # The primitives of a model.
 
-    def param(self, name: str, init: Array | Callable[[Key], Array]) -> Array: ...
+    @property
+    def dist(self) -> Any:
+        """The host's module of distributions."""
+
+    @property
+    def our_dist(self) -> Any:
+        """The module of those that ebmppl adds."""
+
+    def param(
+        self, name: str, init: Array | Callable[[Key], Array], constraint: Any = None
+    ) -> Array: ...
+
+    def sample(self, name: str, distribution: Any, obs: Array | None = None) -> Array: ...
 
     def layer(self, name: str, family: Family, logits: Array, obs: Array | None = None) -> Array:
         """A sample statement of a discrete family, with every axis of `logits` in its event."""
@@ -161,6 +195,32 @@ class Host(Protocol):
         self, fn: Callable[[dict[str, Array]], dict[str, list[Array]]], inputs: dict[str, Array]
     ) -> dict[str, set[str]]:
         """For each output of `fn`, the names of the inputs that flow into it."""
+
+    # Guides under the host's own SVI.
+    def next_key(self) -> Key:
+        """From the handlers around the call, or from the global generator."""
+
+    def is_plate(self, message: Message) -> bool: ...
+
+    def point(
+        self, name: str, value: Array, log_prob: Array, like: Message, row_weight: float, infer: Any
+    ) -> None:
+        """A sample statement with one outcome, in the plates of the statement `like`."""
+
+    def bound_value(self, message: Message, value: Any) -> Any:
+        """What a param bound to `value` stands at, which `SVI` may have trained since."""
+
+    def svi_value(self, message: Message, seen: set[str]) -> Any:
+        """The value that a running `SVI` has for a param, or else the message's own.
+
+        `seen` is the caller's to keep from step to step.
+        """
+
+    def stored_value(self, name: str) -> Array | None:
+        """A param's value in the host's global store, if it has one."""
+
+    def network(self, module: Any) -> Network | None:
+        """Adapt a network of the host's own library, if `module` is one."""
 
     # Training.
 

@@ -39,7 +39,11 @@ def find_layout(recording: Recording, roles: Roles) -> Layout:
     if operand_rows:
         rows = max(operand_rows.values(), key=len)
         _check_shared_plate(layers, dependents, rows)
-    elif dependents and not _has_independent_rows(recording, roles, [*layers, *dependents]):
+    elif (
+        dependents
+        and not roles.links
+        and not _has_independent_rows(recording, roles, [*layers, *dependents])
+    ):
         rows = ()
     if dependents and any(site.about.row_weight != 1 for site in (*layers, *dependents)):
         raise ValueError(
@@ -61,7 +65,7 @@ def find_layout(recording: Recording, roles: Roles) -> Layout:
                 f"layers have rows of shape {rows}, so the host would count it more than once for "
                 "a row. Put it in the same plate as its layers, and give them .to_event(1)."
             )
-    for site in (*layers, *factors):
+    for site in (*layers, *factors, *(recording.sites[name] for name in roles.links)):
         if site.about.declared or site.pairing:
             _check_scaling(site, layers[0], rows)
     return Layout(rows, layers[0].about.row_weight)

@@ -11,12 +11,15 @@ from ebmppl.objectives import (
     exact_likelihood,
     fast_persistent_cd,
     persistent_cd,
+    wake_sleep,
 )
 from ebmppl.objectives.base import Objective
-from ebmppl.objectives.monitor import pseudo_log_likelihood
+from ebmppl.objectives.figures import figure, figure_names
+from ebmppl.posteriors.base import Guided, Inference
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.checks import check_data, check_target
 from ebmppl.ppl.evidence import check_has_visible
+from ebmppl.ppl.guide import Guide, check_guide
 from ebmppl.ppl.host import Host, Message, Model
 from ebmppl.ppl.reader import Call
 from ebmppl.ppl.samplers import Sampler, check_invariant
@@ -36,34 +39,55 @@ class Loss:
     def __init__(self, objective: Objective, sampler: Sampler | None = None) -> None:
         self._objective, self._sampler = objective, sampler
 
-    def _check(self, declaration: Declaration) -> None:
-        check_data(declaration.recording)
+    def _check(self, declaration: Declaration, guide: Guide | None) -> Inference:
+        """Refuse what can't be trained so. Returns the positive phase."""
         check_has_visible(declaration)
-        self._objective.check(declaration.batch)
-        check_target(declaration.target)
+        inference = self._objective.unguided if guide is None else guide._inference
+        self._objective.check(declaration.batch, inference)
+        if guide is not None:
+            guide._check(declaration)
+        elif (reason := inference.obstacle(declaration.batch.posterior)) is not None:
+            raise ValueError(reason)
+        return inference
 
-    def _svi_loss(self, key: Key, declaration: Declaration, state: Any) -> tuple[Array, Any]:
+    def _check_for_svi(self, declaration: Declaration, guide: Guide | None) -> Inference:
+        check_data(declaration.recording)
+        inference = self._check(declaration, guide)
+        check_target(declaration.target)
+        return inference
+
+    def _svi_loss(
+        self, key: Key, declaration: Declaration, guide: Guided, state: Any
+    ) -> tuple[Array, Any]:
         """A loss summed over rows as an ELBO is, with the value of `_svi_figure`; the new state."""
         key, figure_key = self.host.ops.split(key)
-        per_row, state = self._objective.loss(key, declaration.batch, state)
+        per_row, state, _ = self._objective.step(key, declaration.batch, guide, state)
         loss = declaration.row_weight * per_row.sum() - declaration.prior
         if self.is_exact:
             return loss, state
-        return loss - detached(loss) + self._svi_figure(figure_key, declaration), state
+        return loss - detached(loss) + self._svi_figure(figure_key, declaration, guide), state
 
-    def _svi_figure(self, key: Key, declaration: Declaration) -> Array:
+    def _svi_figure(self, key: Key, declaration: Declaration, guide: Guided) -> Array:
         """What `SVI` reports. It needs no chains, and moves none."""
-        batch = detached(declaration.batch)
+        batch, guide = detached((declaration.batch, guide))
         if self.is_exact:
-            per_row = self._objective.loss(key, batch, None)[0]
+            per_row = self._objective.step(key, batch, guide, None).loss
         else:
-            per_row = -pseudo_log_likelihood(key, batch, _MONITOR_BUDGET)
+            (name,) = figure_names(batch, guide.inference, has_log_z=False)
+            per_row = -figure(name, key, batch, guide, _MONITOR_BUDGET)
         return declaration.row_weight * per_row.sum() - detached(declaration.prior)
 
-    def _check_foreign_guide(self, guide: Model, call: Call) -> None:
-        """Refuse a guide that didn't come from `self.guide()`, unless that makes no difference."""
+    def _checked_guide(self, guide: Any) -> Guide | None:
+        if guide is not None:
+            check_guide(self.host, guide)
+        return guide
+
+    def _inside_foreign_guide(self, guide: Model, call: Call) -> Guide | None:
+        """For a guide that didn't come from `self.guide()`. It is refused if that would matter."""
         if self.is_persistent:
             self._refuse_lost_chains()
+        if isinstance(guide, Guide):
+            return self._checked_guide(guide)
         drawn = []
 
         def note(message: Message) -> None:
@@ -81,6 +105,7 @@ class Loss:
                 f"{type(self).__name__} sums the hidden layers out, so it would ignore this "
                 f"guide's draws of {quoted(drawn)}. {_USAGE}"
             )
+        return None
 
     def _refuse_lost_chains(self) -> None:
         raise ValueError(
@@ -168,14 +193,30 @@ class FastPersistentCD(Loss):
 class ExactLikelihood(Loss):
     """The negative log-likelihood F(v) + log Z, with log Z summed exactly at every step.
 
-    It applies where one side of the model has up to 25 binary units; each further unit doubles
-    the cost.
+    It applies to any directed model, whose log Z is constant, and where one side of an undirected
+    one has up to 25 binary units; each further unit doubles the cost. With a guide, that guide's
+    own loss stands for F(v): the negative ELBO, or −log p(x, h) at its codes.
     """
 
     is_exact = True
 
     def __init__(self) -> None:
         super().__init__(exact_likelihood.ExactLikelihood())
+
+
+class WakeSleep(Loss):
+    """Wake-sleep for belief nets (Hinton, Dayan, Frey and Neal 1995), with an `AmortizedGuide`.
+
+    Awake, the model raises log p(x, h) at the guide's draws for the data. Asleep, the guide raises
+    log q(h | x) at the model's own draws. Under `SVI`, the loss reports the negative ELBO.
+
+    Args:
+        num_samples: waking draws for each row. More than one are weighted by importance, which
+            lessens the bias of an imperfect guide (Bornschein and Bengio 2015).
+    """
+
+    def __init__(self, num_samples: int = 1) -> None:
+        super().__init__(wake_sleep.WakeSleep(check_count("num_samples", num_samples)))
 
 
 def _check_kernel(loss: Loss, kernel: Sampler) -> None:

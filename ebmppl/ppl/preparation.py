@@ -1,4 +1,4 @@
-"""What `fit` settles before its first step: sound data, starting values and an objective."""
+"""What `fit` settles before its first step: sound data and starting values."""
 
 from __future__ import annotations
 
@@ -9,14 +9,8 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Key, backend, detached, tree_map
-from ebmppl.density import exact
 from ebmppl.density.families import Moments
-from ebmppl.density.target import Batch, Values
-from ebmppl.kernels.sweeps import BlockGibbs
-from ebmppl.objectives.base import Objective
-from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
-from ebmppl.objectives.exact_likelihood import ExactLikelihood
-from ebmppl.objectives.persistent_cd import PersistentCD
+from ebmppl.density.target import Values
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.centering import bias_params
 from ebmppl.ppl.data import Dataset, as_call
@@ -26,8 +20,6 @@ from ebmppl.ppl.reader import Reader
 
 PROBE_ROWS = 500
 """The training rows on which the figures and the hidden layers' means are taken."""
-_EXACT_BUDGET = 2**18
-"""The default objective is exact if log Z takes no more unit evaluations than this."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +32,11 @@ class Start:
     biases: dict[str, str]
     """For each layer whose bias is itself a param, that param's name."""
     visible_means: Values
+
+    @property
+    def learned(self) -> list[str]:
+        """The model's params that aren't frozen."""
+        return [name for name, x in self.declaration.recording.params.items() if not x.is_frozen]
 
 
 def prepare(
@@ -55,8 +52,6 @@ def prepare(
     head = preprocessed(probe_key, dataset[:PROBE_ROWS], preprocess)
     recording = reader.record(as_call(head.arrays), seed=init_key, use_store=False)
     params = detached(tree_map(ops.asarray, recording.values_of_params))
-    if not params:
-        raise ValueError("The model has no param statement, so there is nothing to learn.")
 
     def checked_blocks(key: Key) -> Iterator[Declaration]:
         for first_row, block in dataset.blocks():
@@ -86,18 +81,6 @@ def preprocessed(key: Key, rows: Any, preprocess: Preprocess | None) -> Dataset:
             "row for each that it is given."
         )
     return result
-
-
-def default_objective(batch: Batch, batch_size: int) -> Objective:
-    """The exact likelihood where it is cheap; otherwise PCD, or CD if rows differ."""
-    copies = batch_size if batch.has_covariates else 1
-    if copies * exact.cost(batch.model) <= _EXACT_BUDGET:
-        return ExactLikelihood()
-    if not batch.has_covariates:
-        return PersistentCD(BlockGibbs(), num_chains=100, num_steps=1)
-    if batch.posterior.couplings or batch.posterior.non_conjugate:
-        return ExactLikelihood()
-    return ContrastiveDivergence(BlockGibbs(), num_steps=10)
 
 
 def _biases_from_data(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ebmppl.arrays import Array, Shape, tree_leaves
 from ebmppl.density.edges import Pattern
 from ebmppl.errors import quoted
-from ebmppl.ppl.host import Description, Host, Message, Model, Params
+from ebmppl.ppl.host import FROZEN, Description, Host, Message, Model, Params
 
 PAIRING = "ebmppl_pairing"
 """The `infer` key under which `couple` passes its structure."""
@@ -46,6 +46,7 @@ class Param(NamedTuple):
     value: Any
     constraint: Any | None
     is_bound: bool
+    is_frozen: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,8 @@ class Site:
     """What `obs=`, `condition` or `substitute` supplied, untouched; None for a free site."""
     partial: Array | None
     pairing: Pairing | None
+    parent: str | None
+    """The site whose value a linear distribution takes for its codes."""
 
     @property
     def shape(self) -> Shape:
@@ -138,13 +141,13 @@ class Recording:
         if len(names) > 1:
             raise ValueError(
                 f"One array is observed at the sites {quoted(names)}, so it is unclear which of "
-                "them is coupled. Couple the value that `sample` returns."
+                "them is meant. Use the value that `sample` returns."
             )
         return names[0] if names else None
 
     def _before(self, message: Message) -> None:
         name = message.get("name")
-        if message["type"] in ("param", "mutable") and name in self.param_values:
+        if message["type"] in ("param", FROZEN, "mutable") and name in self.param_values:
             message["value"] = self.param_values[name]
         elif message["value"] is not None:
             return
@@ -159,7 +162,7 @@ class Recording:
 
     def _after(self, message: Message) -> None:
         name = message.get("name")
-        if message["type"] == "param":
+        if message["type"] in ("param", FROZEN):
             self._add_param(name, message)
         elif message["type"] == "sample" and self.host.is_site(message):
             self._add_site(name, message)
@@ -171,12 +174,14 @@ class Recording:
         default, is_trained = self._defaults.get(name, (None, False))
         if message["value"] is not None and name not in self.params:
             is_bound = is_trained or message["value"] is not default
-            self.params[name] = Param(message["value"], self.host.constraint(message), is_bound)
+            constraint, is_frozen = self.host.constraint(message), message["type"] == FROZEN
+            self.params[name] = Param(message["value"], constraint, is_bound, is_frozen)
 
     def _add_site(self, name: str, message: Message) -> None:
         if name in self.sites:
             raise ValueError(f"The model uses the site name {name!r} twice. Rename one.")
         about, given = self.host.describe(message, self.messages), message["value"]
+        parent = None if about.drive is None else self.source(about.drive.codes)
         if name in self._defaults and not message["is_observed"]:
             stand_in = self._defaults[name][0]
             given = None if stand_in is None or stand_in is given else given
@@ -194,6 +199,7 @@ class Recording:
             given,
             infer.get(PARTIAL),
             infer.get(PAIRING),
+            parent,
         )
         self.sites[name] = site
         if given is not None and not about.is_factor:

@@ -60,7 +60,10 @@ class Replay:
         self._rows, self._batch_rows = rows, () if one_row else rows
         readable = [*roles.non_conjugate, *roles.children]
         self._shapes = {name: layers[name].shape for name in readable}
-        self._codecs = {name: recording.sites[name].about.codec for name in readable}
+        self._codecs = {
+            name: None if name in roles.priors else recording.sites[name].about.codec
+            for name in readable
+        }
         self._outline = _outline(recording)
         self._call = tree_map(
             lambda x: _ARRAY if self._host.ops.is_array(x) else x,

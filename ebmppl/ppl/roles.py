@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ebmppl.arrays import Array, tree_map
+from ebmppl.arrays import Array, tree_leaves, tree_map
+from ebmppl.ppl import directed
 from ebmppl.ppl.codecs import Index
 from ebmppl.ppl.recording import Recording, Site
 
@@ -28,13 +29,19 @@ class Roles:
     obstacles: dict[str, str] = field(default_factory=dict)
     """For each layer that no kernel can sample, why not."""
     non_conjugate: dict[str, str] = field(default_factory=dict)
-    """For each layer that has no exact conditional, why not."""
+    """For each layer that the remainder reads, why."""
     dependents: tuple[str, ...] = ()
     """The statements whose terms make up the remainder."""
     fields: dict[str, str] = field(default_factory=dict)
     """For each such `couple` that still takes a layer directly, that layer."""
     children: tuple[str, ...] = ()
     """The layers that the remainder acts on as a field."""
+    priors: tuple[str, ...] = ()
+    """The layers that keep a sparse prior as a term of their own."""
+    links: dict[str, str] = field(default_factory=dict)
+    """For each linear site that is a link, its parent."""
+    is_directed: bool = False
+    """Whether every layer is normalized given its parents, and no other term depends on one."""
 
     def check(self) -> None:
         for name, reason in self.obstacles.items():
@@ -62,19 +69,28 @@ def find_roles(recording: Recording, has_data: bool) -> Roles:
     layer_tags |= {tags[id(site.given)]: site.name for site in visible if id(site.given) in tags}
 
     roles = Roles(_names(layers), _names(visible))
-    dependents = {site.name for site in layers if site.about.declared is None}
-    for site in layers:
+    plain = [
+        site for site in layers if not flows.get(f"prior {site.name}", set()) & layer_tags.keys()
+    ]
+    roles.priors = directed.sparse_priors(recording, plain)
+    opaque = [site for site in layers if site.name not in roles.priors]
+    dependents = {site.name for site in opaque if site.about.declared is None}
+    for site in opaque:
         _note_family(roles, site)
     for output, sources in flows.items():
         kind, name = output.split(" ", 1)
         user = recording.sites[name]
+        if kind == ("distribution" if name in roles.priors else "prior"):
+            continue
         if kind == "given" and user in visible:
             sources = {tag for tag in sources if tag.startswith("site ")}
         for tag in sorted(sources & layer_tags.keys()):
             _note_use(roles, layer_tags[tag], kind, user)
             dependents.add(name)
         roles.has_covariates |= bool((sources - layer_tags.keys()) & set(tags.values()))
+    _note_links(roles, recording, dependents)
     _note_dependents(roles, recording, dependents)
+    roles.is_directed = directed.is_directed(recording, roles.layers, {*dependents, *roles.links})
     # Rows that the model closes over can't be told from one another's covariates.
     roles.has_covariates |= bool(dependents and visible and not fed)
     return roles
@@ -89,6 +105,9 @@ def _pass_on(flows: dict[str, set[str]], recording: Recording, constants: list[S
         for name, pairing in recording.pairings.items():
             if any(x.source == site.name for x in pairing.operands):
                 flows[f"operand {name}"] |= behind
+        for child in recording.sites.values():
+            if child.parent == site.name:
+                flows[f"distribution {child.name}"] |= behind
 
 
 def _names(sites: list[Site]) -> tuple[str, ...]:
@@ -126,8 +145,10 @@ def _ingredients(recording: Recording, site: Site) -> Iterator[tuple[str, list[A
         yield "weight", [site.pairing.weight]
         yield "operand", [x.value for x in site.pairing.operands if x.source is None]
     elif about.declared is not None:
-        yield "distribution", [about.declared.bias, about.declared.scale]
+        drive = [] if about.drive is None else about.drive[bool(site.parent) :]
+        yield "distribution", [*about.declared[1:], *drive]
     else:
+        yield "prior", tree_leaves(about.prior)
         yield "distribution", [site.distribution.log_prob(site.value)]
         if site.is_free and about.codec is not None:
             yield "support", [recording.host.stand_in(about)]
@@ -176,10 +197,30 @@ def _note_use(roles: Roles, layer: str, kind: str, user: Site) -> None:
         roles.non_conjugate.setdefault(layer, f"the {noun} {user.name!r} depends on it")
 
 
+def _note_links(roles: Roles, recording: Recording, dependents: set[str]) -> None:
+    """A linear site that can't be a link joins the remainder."""
+    children = {s.name: s.parent for s in recording.sites.values() if s.parent in roles.layers}
+    has_rows = directed.share_their_rows(recording, {*roles.layers, *dependents, *children})
+    for name, parent in children.items():
+        assert parent is not None
+        is_direct = directed.takes_it_directly(recording, name, parent in roles.priors)
+        if has_rows and is_direct and name not in dependents:
+            roles.links[name] = parent
+        else:
+            dependents.add(name)
+            roles.non_conjugate.setdefault(parent, f"the site {name!r} depends on it")
+
+
 def _note_dependents(roles: Roles, recording: Recording, dependents: set[str]) -> None:
     declared = [name for name in roles.layers if recording.sites[name].about.declared is not None]
     for name, pairing in recording.pairings.items():
         sources = [x.source for x in pairing.operands if x.source and x.source in roles.layers]
+        if (
+            len(sources) == 2
+            and len(set(sources)) == 1
+            and directed.is_pooled(recording, sources[0])
+        ):
+            dependents.add(name)
         direct = [source for source in sources if source in declared]
         if name in dependents or len(direct) < len(sources):
             dependents.add(name)

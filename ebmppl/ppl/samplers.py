@@ -158,11 +158,15 @@ def _flat_site(name: str, x: Any, declaration: Declaration, chains: Shape) -> Ar
             f"The initial values of {name!r} have the shape {tuple(x.shape)}, but they need one "
             f"of {list(dict.fromkeys(shapes))}: a value for each chain, or one for all."
         )
+    x, given = ops.asarray(x, target.offset), x
     if about.codec is None:
-        if isinstance(x, np.ndarray):
-            check_values(name, layer.family, x)
-        return layer.flattened(ops.asarray(x, target.offset))
-    flat = layer.flattened(about.codec.from_site(ops.asarray(x, target.offset)))
+        if isinstance(given, np.ndarray):
+            check_values(name, layer.family, given)
+        return layer.flattened(x)
+    if layer.prior is None:
+        flat = layer.flattened(about.codec.from_site(x))
+    else:
+        flat = layer.flattened(ops.xp.where(layer.prior.inside(x) == x, x, np.nan))
     if ops.is_concrete(flat) and not layer.family.contains(ops.to_numpy(flat)).all():
         raise ValueError(
             f"Site {name!r} is {about.label}, and some of its initial values lie outside its "

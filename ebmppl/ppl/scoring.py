@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ebmppl.arrays import Array, compiled
+from ebmppl.arrays import Array, Key, compiled
 from ebmppl.density import exact
 from ebmppl.density.target import Batch, Target
+from ebmppl.errors import check_choice
+from ebmppl.partition.bounds import annealed_bound, guided_bound
 from ebmppl.partition.estimate import Estimate
 from ebmppl.partition.methods import Settings, estimate_log_mass
+from ebmppl.posteriors.base import Guided, VariationalInference
 from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.codes import evidence_for
 from ebmppl.ppl.evidence import Evidence, read_without_data, visible_moments
+from ebmppl.ppl.guide import Guide
+from ebmppl.ppl.guides import MAX_ROW_BITS, MeanFieldGuide, first_that_applies
 from ebmppl.ppl.host import Host, Model, make_key
+from ebmppl.ppl.reader import Reader
 
+_METHODS = ["auto", "exact", "ais"]
 _NUM_CHAINS, _NUM_TEMPERATURES = 100, 10_000
+_ROW_CHAINS, _ROW_TEMPERATURES = 16, 500
 
 
 def free_energy(host: Host, model: Model, data: Any) -> Array:
@@ -28,7 +38,7 @@ def free_energy(host: Host, model: Model, data: Any) -> Array:
         model: a model function with its parameters bound.
         data: an array, or a tuple or dict of arrays, for the model's arguments.
     """
-    return -_log_masses(Evidence(host, model, data))
+    return -_log_masses(evidence_for(host, model, data, None))
 
 
 def log_partition(
@@ -58,10 +68,12 @@ def log_partition(
         num_temperatures: the number of distributions on AIS's path, both ends included.
         progress_bar: whether AIS shows one.
     """
+    check_choice("method", method, _METHODS)
     settings = Settings(method, make_key(host, seed), num_chains, num_temperatures, progress_bar)
     if data is None:
-        return estimate_log_mass([read_without_data(host, model).target], settings)
-    return _log_partition_for(Evidence(host, model, data, needs_visible=False), settings)
+        return estimate_log_mass([read_without_data(host, model).batch.core], settings)
+    evidence = Evidence(Reader(host, model, has_data=True), data, needs_visible=False)
+    return _log_partition_for(evidence, settings)
 
 
 def log_likelihood(
@@ -71,29 +83,90 @@ def log_likelihood(
     method: str = "auto",
     seed: Any = None,
     *,
-    num_chains: int = _NUM_CHAINS,
-    num_temperatures: int = _NUM_TEMPERATURES,
+    guide: Guide | None = None,
+    num_chains: int | None = None,
+    num_temperatures: int | None = None,
     progress_bar: bool = True,
 ) -> Estimate:
     """The mean over rows of log p(v) = −F(v) − log Z, in nats; given the covariates, if any.
 
+    Where the hidden layers can't be summed out, the result is a lower bound, and says so.
+
     Args:
         model: a model function with its parameters bound.
         data: an array, or a tuple or dict of arrays, for the model's arguments.
-        method, seed, num_chains, num_temperatures, progress_bar: as for `log_partition`.
+        method: "exact" refuses anything less. "ais" anneals log Z or, for a directed model, each
+            row's posterior. "variational" is the bound of `guide`, and "importance" the tighter
+            one of sampling from it. "auto" is exact up to 2^16 states a row. Beyond that it
+            samples from `guide` if there is one, and else anneals a directed model and takes the
+            mean-field bound of an undirected one.
+        seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
+        guide: a `MeanFieldGuide`, which is the default, or a trained `AmortizedGuide`.
+        num_chains: the number of AIS runs, or of draws from the guide. By default 100, but 16 runs
+            for each row's posterior.
+        num_temperatures: as for `log_partition`; by default 500 for each row's posterior.
+        progress_bar: whether AIS shows one.
     """
-    settings = Settings(method, make_key(host, seed), num_chains, num_temperatures, progress_bar)
-    evidence = Evidence(host, model, data)
-    settings.is_exact(evidence.first.target)  # refuses before any work
-    log_masses = _log_masses(evidence)
-    log_z = _log_partition_for(evidence, settings)
-    per_row = log_masses - (log_z.value if log_z.per_row is None else log_z.per_row)
+    check_choice("method", method, [*_METHODS, "importance", "variational"])
+    log_z_key, rows_key = host.ops.split(make_key(host, seed))
+
+    def settings(method: str, key: Key, chains: int, temperatures: int) -> Settings:
+        chains = chains if num_chains is None else num_chains
+        temperatures = temperatures if num_temperatures is None else num_temperatures
+        return Settings(method, key, chains, temperatures, progress_bar)
+
+    for_log_z = settings(
+        method if method in _METHODS else "auto", log_z_key, _NUM_CHAINS, _NUM_TEMPERATURES
+    )
+    evidence = evidence_for(host, model, data, guide)
+    for_log_z.is_exact(evidence.first.batch.core)  # refuses before any work
+    how, batches = (
+        _posterior_method(method, model, evidence.first, guide),
+        (d.batch for d in evidence),
+    )
+    if how == "exact":
+        rows = Estimate(0.0, 0.0, how, per_row=_log_masses(evidence))
+    elif how == "ais":
+        rows = annealed_bound(batches, settings(how, rows_key, _ROW_CHAINS, _ROW_TEMPERATURES))
+    else:
+        guided = _variational(guide or MeanFieldGuide._on(host)(model), evidence.first)
+        rows = guided_bound(batches, guided, settings(how, rows_key, _NUM_CHAINS, 2))
+    log_z = _log_partition_for(evidence, for_log_z)
+    per_row = rows.per_row - (log_z.value if log_z.per_row is None else log_z.per_row)
     value = float(host.ops.to_numpy(per_row).mean(dtype=np.float64))
-    return Estimate(value, log_z.stderr, log_z.method, per_row=per_row)
+    methods = "+".join(dict.fromkeys(x.method for x in (rows, log_z) if x.method != "exact"))
+    return Estimate(
+        value, math.hypot(rows.stderr, log_z.stderr), methods or "exact", rows.is_bound, per_row
+    )
+
+
+def _posterior_method(method: str, model: Model, first: Declaration, guide: Guide | None) -> str:
+    if method in ("exact", "importance", "variational"):
+        return method
+    posterior, is_directed = first.batch.posterior, first.batch.log_z is not None
+    if method == "ais" and is_directed and posterior.layers:
+        return "ais"
+    if exact.plan(posterior).num_states <= 2**MAX_ROW_BITS:
+        return "exact"
+    if guide is not None:
+        return "importance"
+    has_mean_field = first_that_applies(model, first, MeanFieldGuide) is not None
+    return "variational" if has_mean_field and not is_directed else "ais"
+
+
+def _variational(guide: Guide, first: Declaration) -> Guided:
+    guide._check(first)
+    if not isinstance(guide._inference, VariationalInference):
+        raise ValueError(
+            f"{type(guide).__name__} gives one value for each row, which bounds no likelihood. "
+            "Leave the guide out, or use ebm.MeanFieldGuide or ebm.AmortizedGuide."
+        )
+    return guide._trained(first.batch)
 
 
 def _log_masses(evidence: Evidence) -> Array:
-    exact.check_feasible(evidence.first.batch.posterior, "The free energy")
+    fix = 'ebm.log_likelihood with method="auto" gives a bound.'
+    exact.check_feasible(evidence.first.batch.posterior, "The free energy", fix)
     blocks = [_posterior_log_mass(declaration.batch) for declaration in evidence]
     return evidence.reader.host.ops.xp.concat(blocks)
 
@@ -107,12 +180,12 @@ def _log_partition_for(evidence: Evidence, settings: Settings) -> Estimate:
     first = evidence.first.batch
     if first.has_covariates:
         return estimate_log_mass([_per_row(d) for d in evidence], settings)
-    if not first.visible:
-        return estimate_log_mass([first.model], settings)
+    if not first.visible or first.core.names != first.model.names:
+        return estimate_log_mass([first.core], settings)
     return estimate_log_mass([first.model], settings, lambda: (first, visible_moments(evidence)))
 
 
 def _per_row(declaration: Declaration) -> Target:
-    """The target with a row axis, even where a lone row has left it without one."""
-    target = declaration.target
-    return replace(target, offset=target.ops.xp.broadcast_to(target.offset, declaration.rows))
+    """The core with a row axis, even where a lone row has left it without one."""
+    core = declaration.batch.core
+    return replace(core, offset=core.ops.xp.broadcast_to(core.offset, declaration.rows))

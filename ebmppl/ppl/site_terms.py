@@ -6,6 +6,7 @@ import math
 
 from ebmppl.arrays import Array, Shape, backend, tree_map
 from ebmppl.density.families import Natural
+from ebmppl.density.links import Link, driven
 from ebmppl.density.terms import Coupling
 from ebmppl.ppl.recording import Site
 
@@ -30,12 +31,27 @@ def flat(x: Array, shape: Shape, like: Array) -> Array:
 def natural(site: Site, rows: Shape, like: Array) -> tuple[Natural, Array]:
     """A declared site's natural parameters, and the constant that normalizes its distribution."""
     assert site.about.declared is not None
-    family, *parameters = site.about.declared
-    own = family.natural(*tree_map(lambda x: flat(x, site.shape[len(rows) :], like), parameters))
+    (family, bias, *others), shape = site.about.declared, site.shape[len(rows) :]
+    if site.about.drive is not None:
+        bias = driven(
+            *tree_map(lambda x: backend(like).asarray(x, like), (*site.about.drive, bias))
+        )
+    own = family.natural(*tree_map(lambda x: flat(x, shape, like), (bias, *others)))
     constant = -family.log_normalizer(own).sum(-1)
     if (factor := strength(site, like)) is None:
         return own, constant
     return tree_map(lambda x: factor[..., None] * x, own), factor * constant
+
+
+def link(site: Site, like: Array, is_layer: bool) -> Link:
+    about, shape = site.about, site.about.event_shape
+    assert about.declared is not None
+    assert about.drive is not None
+    assert site.parent is not None
+    arrays = about.declared.bias, about.declared.scale, None if is_layer else site.value
+    weight = backend(like).asarray(about.drive.weight, like)
+    bias, scale, value = tree_map(lambda x: flat(x, shape, like), arrays)
+    return Link(site.parent, site.name, weight, bias, scale, value, strength(site, like))
 
 
 def coupling(site: Site, left: str, right: str, like: Array) -> Coupling:

@@ -57,7 +57,7 @@ def with_guesses(declaration: Declaration) -> Target:
     assert target.remainder is not None
     for layer in target.layers:
         site = declaration.recording.sites[layer.name]
-        if layer.family.states is not None or site.about.codec is None:
+        if layer.family.states is not None or site.about.codec is None or layer.prior is not None:
             continue
         try:
             draws = host.draw(site.distribution, _NUM_PRIOR_DRAWS)

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ebmppl.arrays import Array, Key, compiled, tree_map
-from ebmppl.density import exact, gaussian
+from ebmppl.density import gaussian
+from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Batch, Values
 from ebmppl.objectives.base import Objective
+from ebmppl.posteriors.base import Guided
+from ebmppl.ppl import atoms
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.centering import Offsets, find_pulls, mean_fields
 from ebmppl.ppl.data import as_call
+from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.host import Optimizer, Params, Preprocess
 from ebmppl.ppl.preparation import Start
 from ebmppl.ppl.reader import Reader
@@ -21,51 +27,102 @@ class State(NamedTuple):
     optimizer: Any
     chains: Any
     offsets: Offsets
+    usage: Values
+    """The squared codes of each dictionary's atoms, summed since they were last looked at."""
 
 
 class Training:
-    """One model, objective and optimizer. `run` and `review` are compiled once."""
+    """One model, guide, objective and optimizer. `run` and `review` are compiled once.
+
+    Args:
+        gains: how many times as far some params move as the optimizer's own values for them.
+    """
 
     def __init__(
         self,
         reader: Reader,
+        guide: Guide | None,
         objective: Objective,
         optimizer: Optimizer,
         preprocess: Preprocess | None,
         num_rows: int,
         start: Start,
+        gains: dict[str, float],
     ) -> None:
         self.optimizer, self.start = optimizer, start
-        self._reader, self._objective = reader, objective
-        self._preprocess, self._num_rows = preprocess, num_rows
+        self._reader, self._guide, self._objective = reader, guide, objective
+        self._preprocess, self._num_rows, self._gains = preprocess, num_rows, gains
         self._host, self._ops = reader.host, reader.host.ops
         self._one_row = as_call(start.probe[:1])
         first = start.declaration
+        self._frozen = {
+            n: start.params[n] for n, x in first.recording.params.items() if x.is_frozen
+        }
         self._pulls = find_pulls(first.recording, start.biases, first.target.names)
+        self._dictionaries = atoms.dictionaries(first)
         self.run = self._ops.jit(self._run)
         self.review = self._ops.jit(self._review)
+        self._residuals = self._ops.jit(self._unexplained)
 
     def initial_state(self, key: Key) -> State:
         key, chain_key = self._ops.split(key)
         params, declaration = self.start.params, self.start.declaration
         constraints = {name: p.constraint for name, p in declaration.recording.params.items()}
+        held = {n: x / self._gains[n] if n in self._gains else x for n, x in params.items()}
+        held = {name: x for name, x in held.items() if name not in self._frozen}
+        optimizer = self.optimizer.init(held, {name: constraints.get(name) for name in held})
         chains = self._objective.init(chain_key, declaration.batch)
-        means = {**self.start.visible_means, **_hidden_means(declaration.batch)}
+        means = {**self.start.visible_means, **self._hidden_means(declaration.batch, params)}
         offsets = Offsets(means, self._mean_fields(params, means))
-        return State(key, self.optimizer.init(params, constraints), chains, offsets)
+        guided = self._dictionaries if self._guide else {}
+        usage = {name: self._ops.xp.zeros_like(params[name][:, 0]) for name in guided}
+        return State(key, optimizer, chains, offsets, usage)
 
-    def batch(self, params: Params, rows: Any) -> Batch:
-        return self._declare(params, rows).batch
+    def read(self, params: Params, rows: Any) -> tuple[Batch, Guided]:
+        return self._declare(params, rows).batch, self._guided(params)
+
+    def reseeded(self, state: State, params: Params, rng: np.random.Generator) -> State:
+        """Replace the atoms that are 0, and those that have been idle since the last call."""
+        ops, target, optimizer = self._ops, self.start.declaration.target, state.optimizer
+        for name, site in self._dictionaries.items():
+            link = target.link_to(site)
+            assert link is not None
+            usage = ops.to_numpy(state.usage[name]) if name in state.usage else np.zeros(1)
+            is_signed = not isinstance(target[link.parent].prior, Exponential)
+            is_idle = atoms.idle(
+                ops.to_numpy(params[name]), usage if usage.any() else None, is_signed
+            )
+            if is_idle.any():
+                rows = atoms.seeds(is_idle, ops.to_numpy(self._residuals(params)[site]), rng)
+                new = ops.asarray(is_idle), ops.asarray(rows, params[name])
+                optimizer = self.optimizer.with_rows(optimizer, name, *new)
+        return state._replace(optimizer=optimizer, usage=tree_map(ops.xp.zeros_like, state.usage))
+
+    def _unexplained(self, params: Params) -> Values:
+        batch, guide = self.read(params, self.start.probe.arrays)
+        values = batch.visible | guide.inference.codes(batch, guide.weights).means
+        layers = {
+            name: batch.model.conditional(name, values) for name in self._dictionaries.values()
+        }
+        return {name: values[name] - x.family.mean(x.natural) for name, x in layers.items()}
+
+    def _guided(self, params: Params) -> Guided:
+        if self._guide is None:
+            return Guided(self._objective.unguided, {})
+        return Guided(self._guide._inference, self._guide._weights(params))
+
+    def _hidden_means(self, batch: Batch, params: Params) -> Values:
+        return _mean_codes(batch, self._guided(params)) if self._pulls else {}
 
     def _review(self, state: State) -> tuple[State, Params, Array | bool]:
         """Move the offsets to the current means, which leaves the model as it is.
 
         Returns the state, the model's parameters, and whether it can still be normalized.
         """
-        held = self.optimizer.params(state.optimizer)
+        held = self._whole(self.optimizer.params(state.optimizer))
         params = self._declared(held, state.offsets)
-        batch = self.batch(params, self.start.probe.arrays)
-        means = {**state.offsets.means, **_hidden_means(batch)}
+        batch = self._declare(params, self.start.probe.arrays).batch
+        means = {**state.offsets.means, **self._hidden_means(batch, params)}
         fields = self._mean_fields(held, means)
         shifts = {name: params[name] - held[name] + field for name, field in fields.items()}
         return (
@@ -93,13 +150,26 @@ class Training:
         rows = self._preprocessed(rows_key, rows)
 
         def loss(held: Params) -> tuple[Array, Any]:
-            declaration = self._declare(self._declared(held, state.offsets), rows)
-            per_row, chains = self._objective.loss(loss_key, declaration.batch, state.chains)
+            params = self._declared(self._whole(held), state.offsets)
+            declaration, guide = self._declare(params, rows), self._guided(params)
+            per_row, *others = self._objective.step(
+                loss_key, declaration.batch, guide, state.chains
+            )
             # Every row weighs the same in both phases, whatever the size of its batch.
-            return (weights * (per_row - declaration.prior / self._num_rows)).mean(), chains
+            return (weights * (per_row - declaration.prior / self._num_rows)).mean(), others
 
-        optimizer, value, chains = self.optimizer.step(state.optimizer, loss)
-        return State(key, optimizer, chains, state.offsets), value
+        optimizer, value, (chains, codes) = self.optimizer.step(state.optimizer, loss)
+        parents = {link.child: link.parent for link in self.start.declaration.target.links}
+        usage = {
+            name: x + (codes.get(parents[self._dictionaries[name]], 0 * x[None]) ** 2).sum(0)
+            for name, x in state.usage.items()
+        }
+        return State(key, optimizer, chains, state.offsets, usage), value
+
+    def _whole(self, held: Params) -> Params:
+        return self._frozen | {
+            n: x * self._gains[n] if n in self._gains else x for n, x in held.items()
+        }
 
     def _preprocessed(self, key: Key, rows: Any) -> Any:
         try:
@@ -131,5 +201,7 @@ class Training:
 
 
 @compiled()
-def _hidden_means(batch: Batch) -> Values:
-    return {name: x.mean(0) for name, x in exact.means(batch.posterior, batch.rows).items()}
+def _mean_codes(batch: Batch, guide: Guided) -> Values:
+    return {
+        name: x.mean(0) for name, x in guide.inference.codes(batch, guide.weights).means.items()
+    }

@@ -1,10 +1,12 @@
 """Energy-based models on Pyro. `ebmppl.numpyro` has the same names and signatures."""
 
+from ebmppl.posteriors.networks import MLP
 from ebmppl.ppl import binarize as _binarize
 from ebmppl.ppl import binding as _binding
 from ebmppl.ppl import codes as _codes
 from ebmppl.ppl import explain as _explain
 from ebmppl.ppl import fit as _fit
+from ebmppl.ppl import freezing as _freezing
 from ebmppl.ppl import primitives as _primitives
 from ebmppl.ppl import run_chains as _run_chains
 from ebmppl.ppl import scoring as _scoring
@@ -19,7 +21,15 @@ except ModuleNotFoundError as error:
     ) from error
 
 from ebmppl.pyro import models
+from ebmppl.pyro.directed import (
+    GroupLaplace,
+    LinearBernoulli,
+    LinearNormal,
+    SpikeAndSlab,
+    unit_norm,
+)
 from ebmppl.pyro.distributions import OneHot, Spin
+from ebmppl.pyro.guides import AmortizedGuide, LISTAGuide, MAPGuide, MeanFieldGuide, PSDGuide
 from ebmppl.pyro.host import HOST as _HOST
 from ebmppl.pyro.kernels import (
     BlockGibbs,
@@ -36,6 +46,7 @@ from ebmppl.pyro.objectives import (
     ExactLikelihood,
     FastPersistentCD,
     PersistentCD,
+    WakeSleep,
 )
 
 couple = _bind(_HOST, _primitives.couple)
@@ -43,17 +54,21 @@ data_plate = _bind(_HOST, _primitives.data_plate)
 reshape = _bind(_HOST, _primitives.reshape)
 clamp = _bind(_HOST, _binding.clamp)
 with_params = _bind(_HOST, _binding.with_params)
+freeze = _bind(_HOST, _freezing.freeze)
 explain = _bind(_HOST, _explain.explain)
 run_chains = _bind(_HOST, _run_chains.run_chains)
 binarize = _bind(_HOST, _binarize.binarize)
 fit = _bind(_HOST, _fit.fit)
 encode = _bind(_HOST, _codes.encode)
 decode = _bind(_HOST, _codes.decode)
+amortization_gap = _bind(_HOST, _codes.amortization_gap)
 free_energy = _bind(_HOST, _scoring.free_energy)
 log_partition = _bind(_HOST, _scoring.log_partition)
 log_likelihood = _bind(_HOST, _scoring.log_likelihood)
 
 __all__ = [
+    "MLP",
+    "AmortizedGuide",
     "BlockGibbs",
     "ContrastiveDivergence",
     "CustomKernel",
@@ -63,12 +78,22 @@ __all__ = [
     "FastPersistentCD",
     "FastWeights",
     "GibbsWithGradients",
+    "GroupLaplace",
     "Herding",
+    "LISTAGuide",
+    "LinearBernoulli",
+    "LinearNormal",
+    "MAPGuide",
+    "MeanFieldGuide",
     "OneHot",
+    "PSDGuide",
     "ParallelTempering",
     "PersistentCD",
+    "SpikeAndSlab",
     "Spin",
     "TemperedTransitions",
+    "WakeSleep",
+    "amortization_gap",
     "binarize",
     "clamp",
     "couple",
@@ -78,10 +103,12 @@ __all__ = [
     "explain",
     "fit",
     "free_energy",
+    "freeze",
     "log_likelihood",
     "log_partition",
     "models",
     "reshape",
     "run_chains",
+    "unit_norm",
     "with_params",
 ]

@@ -10,20 +10,7 @@ from pyro.distributions import TorchDistribution, constraints
 from ebmppl.arrays import Array, Shape, torch_backend
 from ebmppl.density import families
 from ebmppl.density.families import Natural
-
-
-class _InFamily(constraints.Constraint):
-    """The support of a discrete family."""
-
-    is_discrete = True
-
-    def __init__(self, family: families.Family) -> None:
-        self.family = family
-        self.event_dim = int(isinstance(family, families.OneHot))
-
-    def check(self, value: Array) -> Array:
-        inside = self.family.contains(value)
-        return inside[..., 0] if self.event_dim else inside
+from ebmppl.pyro.supports import InFamily
 
 
 def _as_logits(logits: Any) -> Array:
@@ -35,7 +22,7 @@ class Spin(TorchDistribution):
     """−1 or +1, with P(+1) = sigmoid(logits)."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.real}
-    support = _InFamily(families.Spin())
+    support = InFamily(families.Spin())
     has_enumerate_support = True
 
     def __init__(self, logits: Array, *, validate_args: bool | None = None) -> None:
@@ -93,7 +80,7 @@ class OneHot(TorchDistribution):
 
     @constraints.dependent_property(is_discrete=True, event_dim=1)
     def support(self) -> constraints.Constraint:
-        return _InFamily(self.family)
+        return InFamily(self.family)
 
     def expand(self, batch_shape: Shape, _instance: Any = None) -> OneHot:
         logits = self.logits.expand((*batch_shape, *self.event_shape))

@@ -11,7 +11,7 @@ from pyro.poutine.messenger import Messenger
 from torch.overrides import TorchFunctionMode
 
 from ebmppl.arrays import Array, tree_map
-from ebmppl.ppl.host import Hook, Message
+from ebmppl.ppl.host import FROZEN, Hook, Message
 
 
 class _Rebinding(TorchFunctionMode):
@@ -67,4 +67,5 @@ class Intercept(Messenger):
 
 def declared_value(message: Message) -> Any:
     """A param's initial value as it was declared: a tensor, a function, or None."""
-    return message["args"][1] if message["type"] == "param" and len(message["args"]) > 1 else None
+    is_param = message["type"] in ("param", FROZEN)
+    return message["args"][1] if is_param and len(message["args"]) > 1 else None

@@ -14,10 +14,12 @@ from pyro.poutine.util import site_is_subsample
 
 from ebmppl.arrays import Array, Backend, Key, Shape, torch_backend
 from ebmppl.density.families import Family
+from ebmppl.posteriors.networks import Network
 from ebmppl.ppl.data import as_numpy
 from ebmppl.ppl.host import Description, Hook, Host, Message, Optimizer
-from ebmppl.pyro import messages, provenance
+from ebmppl.pyro import directed, messages, provenance, store
 from ebmppl.pyro.handlers import Intercept, declared_value
+from ebmppl.pyro.networks import TorchNetwork
 from ebmppl.pyro.optimizers import PyroOptimizer, ScheduledAdam
 
 
@@ -28,8 +30,22 @@ class PyroHost:
     def ops(self) -> Backend:
         return torch_backend
 
-    def param(self, name: str, init: Array | Callable[[Key], Array]) -> Array:
-        return pyro.param(name, (lambda: init(torch_backend.key(None))) if callable(init) else init)
+    @property
+    def dist(self) -> Any:
+        return dist
+
+    @property
+    def our_dist(self) -> Any:
+        return directed
+
+    def param(
+        self, name: str, init: Array | Callable[[Key], Array], constraint: Any = None
+    ) -> Array:
+        start = (lambda: init(torch_backend.key(None))) if callable(init) else init
+        return pyro.param(name, start, constraint=constraint or dist.constraints.real)
+
+    def sample(self, name: str, distribution: Any, obs: Array | None = None) -> Array:
+        return pyro.sample(name, distribution, obs=obs)
 
     def layer(self, name: str, family: Family, logits: Array, obs: Array | None = None) -> Array:
         units = messages.distribution(family, logits)
@@ -68,7 +84,7 @@ class PyroHost:
         if not isinstance(seed, int):
             seed = int(torch.randint(2**62, (), generator=seed, device=seed.device))
         # A PyroModule writes to the store behind every handler's back.
-        with _store_kept() as store, store.scope(store.get_state()):
+        with _store_kept() as params, params.scope(params.get_state()):
             outside = torch.get_rng_state()
             torch.default_generator.manual_seed(seed)
             try:
@@ -104,9 +120,9 @@ class PyroHost:
         return value[...]
 
     def initial_value(self, message: Message, use_store: bool) -> tuple[Any, bool]:
-        name, declared, store = message["name"], declared_value(message), pyro.get_param_store()
-        if declared is None or (use_store and name in store):
-            return store[name], True
+        name, declared, params = message["name"], declared_value(message), pyro.get_param_store()
+        if declared is None or (use_store and name in params):
+            return params[name], True
         value = declared() if callable(declared) else declared
         return value, isinstance(value, torch.nn.Parameter)  # a network is trained in place
 
@@ -117,8 +133,8 @@ class PyroHost:
     def constraint(self, message: Message) -> Any | None:
         constraint = message["kwargs"].get("constraint")
         if declared_value(message) is None:
-            with _store_kept() as store:
-                constraint = store.get_state()["constraints"].get(message["name"])
+            with _store_kept() as params:
+                constraint = params.get_state()["constraints"].get(message["name"])
         return (
             None
             if constraint in (dist.constraints.real, dist.constraints.real_vector)
@@ -133,6 +149,36 @@ class PyroHost:
     ) -> dict[str, set[str]]:
         return provenance.dependencies(fn, inputs)
 
+    def next_key(self) -> Key:
+        return torch_backend.key(None)
+
+    def is_plate(self, message: Message) -> bool:
+        return message["type"] == "sample" and site_is_subsample(message)
+
+    def point(
+        self, name: str, value: Array, log_prob: Array, like: Message, row_weight: float, infer: Any
+    ) -> None:
+        def place(message: Message) -> None:
+            message.update(cond_indep_stack=like["cond_indep_stack"], scale=row_weight)
+
+        with self.intercept(place, lambda message: None):
+            outcome = dist.Delta(value, log_prob, like["fn"].event_dim, validate_args=False)
+            pyro.sample(name, outcome, infer=infer)
+
+    def bound_value(self, message: Message, value: Any) -> Any:
+        return store.continued(message, value) if store.is_under_svi() else value
+
+    def svi_value(self, message: Message, seen: set[str]) -> Any:
+        if not store.is_under_svi():
+            return message["value"]
+        return store.from_the_first_step(message, seen)
+
+    def stored_value(self, name: str) -> Array | None:
+        return pyro.get_param_store()[name] if name in pyro.get_param_store() else None
+
+    def network(self, module: Any) -> Network | None:
+        return TorchNetwork(module) if isinstance(module, torch.nn.Module) else None
+
     def optimizer(self, optimizer: Any) -> Optimizer:
         return PyroOptimizer(optimizer)
 
@@ -146,11 +192,11 @@ class PyroHost:
 @contextmanager
 def _store_kept() -> Iterator[Any]:
     """`get_state` cuts the links by which `SVI` finds the store's leaves. Reading mends them."""
-    store = pyro.get_param_store()
+    params = pyro.get_param_store()
     try:
-        yield store
+        yield params
     finally:
-        list(store.values())
+        list(params.values())
 
 
 HOST: Host = PyroHost()

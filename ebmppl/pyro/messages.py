@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,10 @@ from torch.distributions import biject_to
 from torch.distributions.utils import probs_to_logits
 
 from ebmppl.arrays import Array, Shape
-from ebmppl.density import families
+from ebmppl.density import families, priors
 from ebmppl.ppl.codecs import Bijection, Codec, Index
 from ebmppl.ppl.host import Declared, Description, Message
+from ebmppl.pyro.directed import GroupLaplace, LinearBernoulli, LinearNormal, SpikeAndSlab
 from ebmppl.pyro.distributions import OneHot, Spin
 
 
@@ -56,6 +58,9 @@ def describe(message: Message) -> Description:
         strength=_product([x for x in factors if x is not None]),
         row_weight=row_weight,
         is_factor=is_factor,
+        is_normalized=not masks_units and _is_normalized(base),
+        drive=base._drive() if declared and type(base) in (LinearNormal, LinearBernoulli) else None,
+        prior=None if masks_units else _prior(base, len(outer.batch_shape)),
     )
 
 
@@ -73,13 +78,7 @@ def _unwrapped(fn: Any) -> tuple[Any, list[Any], bool]:
 def _declared(fn: Any, num_batch_axes: int) -> Declared | None:
     """Types must match exactly: a subclass may have another density."""
 
-    def own(x: Array) -> Array:
-        """Drop the leading batch axes along which `expand` only repeated the parameter."""
-        for _ in range(num_batch_axes):
-            if x.ndim and (x.stride(0) == 0 or len(x) == 1):
-                x = x[0]
-        return x
-
+    own = functools.partial(_unexpanded, num_batch_axes)
     if type(fn) is dist.Bernoulli:
         logits = (
             own(fn.logits)
@@ -89,6 +88,8 @@ def _declared(fn: Any, num_batch_axes: int) -> Declared | None:
         return Declared(families.Bernoulli(), logits)
     if type(fn) is dist.Normal:
         return Declared(families.Normal(), own(fn.loc), own(fn.scale))
+    if type(fn) in (SpikeAndSlab, LinearNormal, LinearBernoulli):
+        return fn._declared()
     if type(fn) is Spin:
         return Declared(families.Spin(), own(fn.logits))
     if type(fn) is OneHot:
@@ -99,6 +100,32 @@ def _declared(fn: Any, num_batch_axes: int) -> Declared | None:
         )
         return Declared(families.OneHot(fn.event_shape[0]), logits)
     return None
+
+
+def _prior(fn: Any, num_batch_axes: int) -> priors.Prior | None:
+    own = functools.partial(_unexpanded, num_batch_axes)
+    if type(fn) is dist.Laplace:
+        return priors.Laplace(own(fn.loc), own(fn.scale))
+    if type(fn) is dist.StudentT:
+        return priors.StudentT(own(fn.loc), own(fn.scale), own(fn.df))
+    if type(fn) is dist.Exponential:
+        return priors.Exponential(1 / own(fn.rate))
+    return fn._prior() if type(fn) is GroupLaplace else None
+
+
+def _unexpanded(num_batch_axes: int, x: Array) -> Array:
+    """Drop the leading batch axes along which `expand` only repeated the parameter."""
+    for _ in range(num_batch_axes):
+        if x.ndim and (x.stride(0) == 0 or len(x) == 1):
+            x = x[0]
+    return x
+
+
+def _is_normalized(fn: Any) -> bool:
+    if type(fn) is dist.TransformedDistribution:
+        return _is_normalized(_unwrapped(fn.base_dist)[0])
+    is_known = type(fn).__module__.startswith(("pyro.distributions", "torch.", "ebmppl."))
+    return is_known and not isinstance(fn, dist.ImproperUniform)
 
 
 def _support(fn: Any) -> Any | None:

@@ -42,6 +42,10 @@ class _InPlace(ABC):
             leaf.grad = None
         return state + 1, value.detach(), extra
 
+    def with_rows(self, state: int, name: str, is_new: Array, rows: Array) -> int:
+        self._leaves[name].data[is_new] = rows[is_new]
+        return state
+
     def _constrained(self) -> Params:
         return {name: t(self._leaves[name]) for name, t in self._transforms.items()}
 

@@ -1,0 +1,85 @@
+"""Linear factor models with a dictionary of free length."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ebmppl.arrays import Array
+from ebmppl.errors import check_count
+from ebmppl.ppl.host import Host, default_float
+from ebmppl.ppl.primitives import data_plate
+
+
+@dataclass(frozen=True)
+class _FactorModel(ABC):
+    host: ClassVar[Host]
+    num_visible: int
+    num_factors: int
+
+    def __post_init__(self) -> None:
+        check_count("num_visible", self.num_visible)
+        check_count("num_factors", self.num_factors)
+
+    def __call__(self, v: Array | None = None) -> None:
+        host, xp, shape = self.host, self.host.ops.xp, (self.num_factors, self.num_visible)
+        D = host.param("D", lambda key: 0.1 * host.ops.normal(key, shape, default_float(host)))
+        b = host.param("b", xp.zeros(self.num_visible))
+        noise = self._noise_scale()
+        with data_plate(host, v):
+            h = host.sample("h", self._prior(xp.ones(self.num_factors)).to_event(1))
+            host.sample("v", host.our_dist.LinearNormal(h, D, noise, b), obs=v)
+
+    def _prior(self, ones: Array) -> Any:
+        return self.host.dist.Normal(0.0, ones)
+
+    @abstractmethod
+    def _noise_scale(self) -> Array: ...
+
+    def _scale_param(self, shape: tuple[int, ...], floor: float) -> Array:
+        above = self.host.dist.constraints.greater_than(floor)
+        return self.host.param("noise_scale", self.host.ops.xp.ones(shape), above)
+
+
+class ProbabilisticPCA(_FactorModel):
+    """Probabilistic PCA (Tipping and Bishop 1999): h ~ Normal(0, 1), v ~ Normal(h @ D + b, σ).
+
+    Its likelihood and its posterior are exact.
+
+    Sites: "h" (num_factors,) and "v" (num_visible,).
+    Params: "D" (num_factors, num_visible), "b" (num_visible,), and σ, "noise_scale" ().
+    """
+
+    def _noise_scale(self) -> Array:
+        return self._scale_param((), 0.0)
+
+
+class FactorAnalysis(_FactorModel):
+    """Factor analysis: `ProbabilisticPCA` with a noise scale for each visible unit.
+
+    Sites: "h" (num_factors,) and "v" (num_visible,).
+    Params: "D" (num_factors, num_visible), and "b" and "noise_scale" (num_visible,).
+    """
+
+    def _noise_scale(self) -> Array:
+        return self._scale_param((self.num_visible,), 0.0)
+
+
+class ICA(_FactorModel):
+    """Independent component analysis with noise: h ~ Laplace(0, 1), v ~ Normal(h @ D + b, σ).
+
+    It separates sources with heavy tails. Under `MeanFieldGuide`, which `fit` picks, the bound
+    tends to the likelihood of noiseless ICA as σ falls. σ stays above 0.01, where float32 can still
+    resolve the gradient, so standardize the data.
+
+    Sites: "h" (num_factors,) and "v" (num_visible,).
+    Params: the mixing matrix "D" (num_factors, num_visible), "b" (num_visible,), and σ,
+    "noise_scale" ().
+    """
+
+    def _prior(self, ones: Array) -> Any:
+        return self.host.dist.Laplace(0.0, ones)
+
+    def _noise_scale(self) -> Array:
+        return self._scale_param((), 0.01)

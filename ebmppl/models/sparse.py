@@ -1,0 +1,118 @@
+"""Sparse coding, with continuous codes or with spikes and slabs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+from ebmppl.arrays import Array, Key
+from ebmppl.errors import check_choice, check_count, check_fraction, check_positive
+from ebmppl.ppl.host import Host, default_float
+from ebmppl.ppl.primitives import data_plate
+
+
+@dataclass(frozen=True)
+class SparseCoding:
+    """Sparse coding (Olshausen and Field 1996): h ~ prior, and v ~ Normal(h @ D, noise_scale).
+
+    Under the Laplace prior, the mode of h minimizes ½|v − h @ D|² + λ|h|₁, with
+    λ = noise_scale² / prior_scale. There is no bias, so center the data.
+
+    Sites: "h" (num_atoms,) and "v" (num_visible,).
+    Params: "D" (num_atoms, num_visible), whose rows have length 1 and start at random.
+
+    Args:
+        prior: "laplace"; "student_t", with `df` degrees of freedom; "nonnegative", which is
+            Exponential; or "group", in which `group_size` consecutive codes vanish together.
+    """
+
+    host: ClassVar[Host]
+    num_visible: int
+    num_atoms: int
+    prior: str = "laplace"
+    _: KW_ONLY
+    prior_scale: float = 1.0
+    noise_scale: float = 1.0
+    df: float = 2.0
+    group_size: int = 4
+
+    def __post_init__(self) -> None:
+        check_count("num_visible", self.num_visible)
+        check_count("num_atoms", self.num_atoms)
+        check_choice("prior", self.prior, ["laplace", "student_t", "nonnegative", "group"])
+        for name in ("prior_scale", "noise_scale", "df"):
+            check_positive(name, getattr(self, name))
+        if self.prior == "group" and self.num_atoms % check_count("group_size", self.group_size):
+            raise ValueError(
+                f"num_atoms is {self.num_atoms}, which is no multiple of group_size, {self.group_size}."
+            )
+
+    def __call__(self, v: Array | None = None) -> None:
+        host = self.host
+        D = dictionary(host, self.num_atoms, self.num_visible)
+        with data_plate(host, v):
+            h = host.sample("h", self._prior(self.prior_scale * host.ops.xp.ones(self.num_atoms)))
+            host.sample("v", host.our_dist.LinearNormal(h, D, self.noise_scale), obs=v)
+
+    def _prior(self, scale: Array) -> Any:
+        dist = self.host.dist
+        if self.prior == "group":
+            return self.host.our_dist.GroupLaplace(scale, self.group_size)
+        if self.prior == "student_t":
+            return dist.StudentT(float(self.df), 0.0, scale).to_event(1)
+        if self.prior == "nonnegative":
+            return dist.Exponential(1 / scale).to_event(1)
+        return dist.Laplace(0.0, scale).to_event(1)
+
+
+@dataclass(frozen=True)
+class SpikeSlabSparseCoding:
+    """S3C (Goodfellow, Courville and Bengio 2012): each code is 0, or drawn from a Normal slab.
+
+    h ~ SpikeAndSlab(spike_logits, slab_loc, slab_scale), and v ~ Normal(h @ D + b, noise_scale).
+
+    Sites: "h" (num_atoms,) and "v" (num_visible,).
+    Params: "D" (num_atoms, num_visible), whose rows have length 1 and start at random; the bias "b"
+    (num_visible,); "spike_logits", "slab_loc" and "slab_scale" (num_atoms,); and "noise_scale" ().
+
+    Args:
+        spike_rate, slab_scale, noise_scale: where those params start. They suit standardized data.
+    """
+
+    host: ClassVar[Host]
+    num_visible: int
+    num_atoms: int
+    _: KW_ONLY
+    spike_rate: float = 0.05
+    slab_scale: float = 2.0
+    noise_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_count("num_visible", self.num_visible)
+        check_count("num_atoms", self.num_atoms)
+        check_positive("slab_scale", self.slab_scale)
+        check_positive("noise_scale", self.noise_scale)
+        if check_fraction("spike_rate", self.spike_rate) == 1:
+            raise ValueError("spike_rate must be below 1. For Normal codes, use ProbabilisticPCA.")
+
+    def __call__(self, v: Array | None = None) -> None:
+        host, xp, positive = self.host, self.host.ops.xp, self.host.dist.constraints.positive
+        ones, logit = xp.ones(self.num_atoms), math.log(self.spike_rate / (1 - self.spike_rate))
+        D = dictionary(host, self.num_atoms, self.num_visible)
+        b = host.param("b", xp.zeros(self.num_visible))
+        logits = host.param("spike_logits", logit * ones)
+        loc = host.param("slab_loc", 0 * ones)
+        scale = host.param("slab_scale", self.slab_scale * ones, positive)
+        noise = host.param("noise_scale", self.noise_scale * xp.ones(()), positive)
+        with data_plate(host, v):
+            h = host.sample("h", host.our_dist.SpikeAndSlab(logits, loc, scale).to_event(1))
+            host.sample("v", host.our_dist.LinearNormal(h, D, noise, b), obs=v)
+
+
+def dictionary(host: Host, *shape: int) -> Array:
+    def random_atoms(key: Key) -> Array:
+        atoms = host.ops.normal(key, shape, default_float(host))
+        return atoms / host.ops.xp.linalg.vector_norm(atoms, axis=-1, keepdims=True)
+
+    return host.param("D", random_atoms, host.our_dist.unit_norm)

@@ -1,0 +1,87 @@
+"""Flax and Equinox modules as pure functions of their weights. Neither is imported unasked."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ebmppl.arrays import Array, Key
+from ebmppl.posteriors.base import Weights
+from ebmppl.posteriors.networks import Network
+
+
+def network(module: Any) -> Network | None:
+    kinds: dict[str, Callable[[Any], Network]] = {
+        "flax.linen": _Linen,
+        "flax.nnx": _NNX,
+        "equinox": _Equinox,
+    }
+    for name, adapter in kinds.items():
+        if name in sys.modules and isinstance(module, sys.modules[name].Module):
+            return adapter(module)
+    return None
+
+
+def _named(tree: Any) -> Weights:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def _filled(tree: Any, weights: Weights) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(tree), [weights[name] for name in _named(tree)])
+
+
+class _Linen(Network):
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def init(self, key: Key, inputs: list[Array], num_outputs: int) -> Weights:
+        variables = self._module.init(key, *inputs)
+        if set(variables) != {"params"}:
+            raise ValueError(
+                f"The encoder has the collections {sorted(variables)}, but only params can be "
+                "trained. Use LayerNorm in place of BatchNorm."
+            )
+        return _named(variables["params"])
+
+    def __call__(self, weights: Weights, inputs: list[Array]) -> Any:
+        outline = jax.eval_shape(self._module.init, jax.random.key(0), *inputs)["params"]
+        return self._module.apply({"params": _filled(outline, weights)}, *inputs)
+
+
+class _NNX(Network):
+    def __init__(self, module: Any) -> None:
+        from flax import nnx
+
+        module = nnx.clone(module)
+        module.eval()
+        self._graph, self._params, self._rest = nnx.split(module, nnx.Param, ...)
+
+    def init(self, key: Key, inputs: list[Array], num_outputs: int) -> Weights:
+        return _named(self._params)
+
+    def __call__(self, weights: Weights, inputs: list[Array]) -> Any:
+        from flax import nnx
+
+        rest = jax.tree.map(lambda x: x, self._rest)  # fresh variables, for this trace
+        return nnx.merge(self._graph, _filled(self._params, weights), rest)(*inputs)
+
+
+class _Equinox(Network):
+    def __init__(self, module: Any) -> None:
+        import equinox
+
+        module = equinox.nn.inference_mode(module)
+        self._params, self._rest = equinox.partition(module, equinox.is_inexact_array)
+
+    def init(self, key: Key, inputs: list[Array], num_outputs: int) -> Weights:
+        return _named(self._params)
+
+    def __call__(self, weights: Weights, inputs: list[Array]) -> Any:
+        import equinox
+
+        module = equinox.combine(_filled(self._params, weights), self._rest)
+        return jax.vmap(lambda *row: module(*row))(*inputs)

@@ -1,0 +1,41 @@
+"""The figures to watch in training. Each is in nats for each row, and higher is better."""
+
+from __future__ import annotations
+
+from ebmppl.arrays import Array, Key
+from ebmppl.density import exact
+from ebmppl.density.target import Batch, total
+from ebmppl.objectives.monitor import pseudo_log_likelihood
+from ebmppl.posteriors.base import Guided, Inference, Summed
+
+
+def figure_names(batch: Batch, inference: Inference, has_log_z: bool) -> list[str]:
+    """From the most telling down. `has_log_z` says whether an exact log Z is worth its cost."""
+    if batch.log_z is not None:
+        return [inference.figure]
+    if isinstance(inference, Summed):
+        return [inference.figure] * has_log_z + ["pseudo_log_likelihood"]
+    if has_log_z:
+        return [inference.figure]
+    is_conjugate = batch.visible.keys().isdisjoint(batch.model.non_conjugate)
+    return ["reconstruction" if is_conjugate else "log_mass"]
+
+
+def figure(name: str, key: Key, batch: Batch, guide: Guided, budget: int) -> Array:
+    if name == "pseudo_log_likelihood":
+        return pseudo_log_likelihood(key, batch, budget)
+    if name == "reconstruction":
+        return _reconstruction(batch, guide)
+    score = guide.inference.score(key, batch, guide.weights)
+    return score if name == "log_mass" else score - exact.log_mass(batch.core)
+
+
+def _reconstruction(batch: Batch, guide: Guided) -> Array:
+    """The log-probability of each visible unit, given the rest of the row and the codes."""
+    values, terms = batch.visible | guide.inference.codes(batch, guide.weights).means, []
+    for name, x in batch.visible.items():
+        layer = batch.model.conditional(name, values)
+        if (coupling := batch.model.self_coupling(name)) is not None:
+            layer = layer.shifted(coupling.field_from(name, x))
+        terms.append(layer.score(x) - layer.log_normalizer())
+    return total(terms)

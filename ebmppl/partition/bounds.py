@@ -1,0 +1,79 @@
+"""Lower bounds on the mass of each row's posterior, where it can't be summed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, backend, compiled
+from ebmppl.density.path import own_reference
+from ebmppl.density.target import Batch
+from ebmppl.partition import ais
+from ebmppl.partition.estimate import Estimate
+from ebmppl.partition.methods import Settings, annealed, summarized
+from ebmppl.posteriors import bound
+from ebmppl.posteriors.amortized import log_weights
+from ebmppl.posteriors.base import Guided, VariationalInference
+from ebmppl.posteriors.mean_field import MeanField
+
+_LADDER_POWER = 4
+"""A posterior narrows fastest near the prior, so the rungs crowd there."""
+
+
+def annealed_bound(batches: Iterable[Batch], settings: Settings) -> Estimate:
+    """AIS from the prior, for each row (Wu, Burda, Salakhutdinov and Grosse 2017).
+
+    The weights are unbiased, so the log of their mean is too low on average.
+    """
+    blocks = []
+    for batch in batches:
+        posterior = batch.posterior
+        offset = posterior.ops.xp.broadcast_to(posterior.offset, batch.rows)
+        blocks.append(replace(posterior, offset=offset))
+    betas = np.linspace(0, 1, settings.num_temperatures) ** _LADDER_POWER
+    weights = annealed(blocks, settings, lambda key, target: own_reference(target), betas)
+    return summarized(weights.log_mean, weights.stderr, "ais", blocks[0].offset, is_bound=True)
+
+
+def guided_bound(batches: Iterable[Batch], guide: Guided, settings: Settings) -> Estimate:
+    """The guide's own bound, or the tighter one of importance sampling from it."""
+    key, ops, values, stderrs = settings.key, backend(settings.key), [], []
+    for batch in batches:
+        key, block_key = ops.split(key)
+        is_analytic = isinstance(guide.inference, MeanField) or bound.is_elbo(batch.posterior)
+        if settings.method == "variational" and is_analytic:
+            values.append(ops.to_numpy(_analytic(batch, guide)))
+            stderrs.append(0 * values[-1])
+            continue
+        log = ops.to_numpy(_sampled(block_key, batch, guide, int(settings.num_chains))).astype(
+            float
+        )
+        if settings.method == "variational":
+            values.append(log.mean(0))
+            stderrs.append(log.std(0, ddof=1) / len(log) ** 0.5)
+        else:
+            values.append(ais.Weights(log).log_mean)
+            stderrs.append(ais.Weights(log).stderr)
+    found = np.concatenate(values), np.concatenate(stderrs)
+    return summarized(*found, settings.method, batch.model.offset, is_bound=True)
+
+
+@compiled()
+def _analytic(batch: Batch, guide: Guided) -> Array:
+    assert isinstance(guide.inference, VariationalInference)
+    return bound.lower_bound(batch.posterior, guide.inference.factors(batch, guide.weights))
+
+
+@compiled("count")
+def _sampled(key: Key, batch: Batch, guide: Guided, count: int) -> Array:
+    assert isinstance(guide.inference, VariationalInference)
+    posterior, factors = batch.posterior, guide.inference.factors(batch, guide.weights)
+
+    def one(key: Key) -> tuple[Key, Array]:
+        key, draw_key = backend(key).split(key)
+        log_joint, log_q = log_weights(draw_key, posterior, factors, batch.rows)
+        return key, log_joint - log_q
+
+    return backend(key).scan(one, key, count)[1]

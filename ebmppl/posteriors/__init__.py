@@ -1,0 +1,1 @@
+"""Ways to find the hidden layers given the visible ones: sums, solvers and encoders."""

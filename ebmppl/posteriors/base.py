@@ -1,0 +1,125 @@
+"""What every guide is, once it is parted from its host."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from ebmppl.arrays import Array, Key, array_tree, detached
+from ebmppl.density import exact
+from ebmppl.density.target import Batch, Target, Values
+from ebmppl.errors import quoted
+from ebmppl.posteriors.factors import Factors, draw
+
+Weights = dict[str, Array]
+"""A guide's own learned arrays."""
+
+MAX_TRAINING_BITS = 14
+"""Hidden layers are summed for every row at every step, so their limit is tighter than log Z's."""
+
+
+class Phase(NamedTuple):
+    """The positive phase of learning."""
+
+    log_mass: Array
+    """For each row, a figure to raise. It stands for the log of the posterior's total mass."""
+    means: Values
+    """The codes, with no gradient; empty if the hidden layers were summed out."""
+    factors: Factors | None = None
+
+    def drawn(self, key: Key, batch: Batch) -> Values:
+        """A value for each hidden layer that has codes, inside its support."""
+        return self.means if self.factors is None else draw(key, detached(self.factors), batch.rows)
+
+
+class Codes(NamedTuple):
+    means: Values
+    is_unsettled: Array | None = None
+    """For each row, whether its iteration ran out of steps."""
+
+
+class Inference(ABC):
+    """Instances hold settings only, and are hashable."""
+
+    figure: ClassVar[str]
+    """The name of `score` less log Z."""
+
+    @abstractmethod
+    def obstacle(self, posterior: Target) -> str | None:
+        """Why this doesn't apply and what does, if it doesn't."""
+
+    def init(self, key: Key, batch: Batch) -> Weights:
+        return {}
+
+    @abstractmethod
+    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase: ...
+
+    @abstractmethod
+    def codes(self, batch: Batch, weights: Weights) -> Codes: ...
+
+    @abstractmethod
+    def score(self, key: Key, batch: Batch, weights: Weights) -> Array:
+        """For each row, how well the codes explain it."""
+
+
+class PointInference(Inference):
+    """Gives one value for each hidden layer."""
+
+    figure = "log_joint"
+
+    def score(self, key: Key, batch: Batch, weights: Weights) -> Array:
+        return batch.posterior.log_density(self.codes(batch, weights).means)
+
+
+class VariationalInference(Inference):
+    """Gives a distribution, and with it a lower bound."""
+
+    figure = "elbo"
+
+    @abstractmethod
+    def factors(self, batch: Batch, weights: Weights) -> Factors: ...
+
+
+@dataclass(frozen=True)
+class Summed(Inference):
+    """No guide at all: the hidden layers are summed out."""
+
+    max_bits: int = MAX_TRAINING_BITS
+    figure = "log_likelihood"
+
+    def obstacle(self, posterior: Target) -> str | None:
+        if (plan := exact.plan(posterior)).num_states <= 2**self.max_bits:
+            return None
+        return (
+            "The hidden units are coupled to each other, or compete to explain the data, so each "
+            f"row would need a sum over {plan}; the limit is 2^{self.max_bits} states. Give a "
+            "guide, such as ebm.MeanFieldGuide(model): under SVI, as objective.guide(guide)."
+        )
+
+    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
+        return Phase(self.score(key, batch, weights), {})
+
+    def codes(self, batch: Batch, weights: Weights) -> Codes:
+        return Codes(exact.means(batch.posterior, batch.rows))
+
+    def score(self, key: Key, batch: Batch, weights: Weights) -> Array:
+        return exact.log_mass(batch.posterior)
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Guided:
+    """A way to infer, together with its weights."""
+
+    inference: Inference = field(metadata={"static": True})
+    weights: Weights
+
+
+def clamp_obstacle(posterior: Target) -> str | None:
+    """What stops every guide."""
+    if not posterior.layers:
+        return "the data observe every site, so there is nothing to infer. Leave the guide out."
+    if gappy := [layer.name for layer in posterior.layers if layer.mask is not None]:
+        return f"{quoted(gappy)} is partly clamped. Sample it with ebm.BlockGibbs(model)."
+    return None

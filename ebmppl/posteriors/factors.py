@@ -1,0 +1,212 @@
+"""The approximate posterior of one layer. Its arrays are shaped (..., units)."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from ebmppl.arrays import Array, Key, Shape, array_tree, backend
+from ebmppl.density import families, gaussian
+from ebmppl.density.families import HALF_LOG_TWO_PI, Family, Natural
+from ebmppl.density.links import Link
+from ebmppl.density.target import Values
+
+
+class Factor(ABC):
+    mean: Array
+
+    @property
+    @abstractmethod
+    def variance(self) -> Array: ...
+
+    @property
+    @abstractmethod
+    def natural(self) -> Natural: ...
+
+    @abstractmethod
+    def entropy(self) -> Array: ...
+
+    @abstractmethod
+    def sample(self, key: Key, shape: Shape) -> Array:
+        """A gradient flows through the continuous part of a draw."""
+
+    @abstractmethod
+    def log_probs(self, x: Array) -> tuple[Array | float, Array | float]:
+        """Those of the discrete part of `x`, and of the continuous part given that."""
+
+    def expected(self, natural: Natural) -> Array:
+        """The mean of a layer's own term."""
+        units = natural.linear * self.mean
+        if natural.precision is not None:
+            units = units - 0.5 * natural.precision * (self.mean**2 + self.variance)
+        return units.sum(-1)
+
+    def distance(self, other: Factor) -> Array:
+        """The largest gap between the means, on the scale of the units."""
+        return backend(self.mean).xp.max(abs(self.mean - other.mean) / self._unit, axis=-1)
+
+    def misfit(self, link: Link) -> Array:
+        """Σ precision · the variance of the drive, over the units of a link's child."""
+        return (self.variance * link.curvature(link.precision)).sum(-1)
+
+    @property
+    def _unit(self) -> Array | float:
+        return 1.0
+
+
+Factors = dict[str, Factor]
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Discrete(Factor):
+    family: Family = field(metadata={"static": True})
+    linear: Array
+    mean: Array
+
+    @property
+    def variance(self) -> Array:
+        return (1 if isinstance(self.family, families.Spin) else self.mean) - self.mean**2
+
+    @property
+    def natural(self) -> Natural:
+        return Natural(self.linear)
+
+    def entropy(self) -> Array:
+        return -self.log_probs(self.mean)[0]
+
+    def sample(self, key: Key, shape: Shape) -> Array:
+        return self.family.sample(key, Natural(backend(key).stop_gradient(self.linear)), shape)
+
+    def log_probs(self, x: Array) -> tuple[Array, float]:
+        return (self.linear * x).sum(-1) - self.family.log_normalizer(self.natural).sum(-1), 0.0
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Gaussian(Factor):
+    mean: Array
+    scale: Array
+
+    @property
+    def variance(self) -> Array:
+        return self.scale**2
+
+    @property
+    def natural(self) -> Natural:
+        return families.Normal().natural(self.mean, self.scale)
+
+    @property
+    def _unit(self) -> Array:
+        return self.scale + abs(self.mean)
+
+    def entropy(self) -> Array:
+        return (0.5 - self.unit_log_probs(self.mean)).sum(-1)
+
+    def sample(self, key: Key, shape: Shape) -> Array:
+        return self.mean + self.scale * backend(key).normal(key, shape, self.mean)
+
+    def log_probs(self, x: Array) -> tuple[float, Array]:
+        return 0.0, self.unit_log_probs(x).sum(-1)
+
+    def unit_log_probs(self, x: Array) -> Array:
+        log_scale = backend(x).xp.log(self.scale)
+        return -0.5 * ((x - self.mean) / self.scale) ** 2 - log_scale - HALF_LOG_TWO_PI
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class JointGaussian(Gaussian):
+    """With the covariance root' · root, of which `scale` has the marginals."""
+
+    root: Array
+
+    def entropy(self) -> Array:
+        return 0.5 * self.mean.shape[-1] + self._log_volume()
+
+    def sample(self, key: Key, shape: Shape) -> Array:
+        return self.mean + gaussian.times(backend(key).normal(key, shape, self.mean), self.root)
+
+    def log_probs(self, x: Array) -> tuple[float, Array]:
+        noise = gaussian.times(x - self.mean, backend(x).invert_lower(self.root))
+        return 0.0, -0.5 * (noise * noise).sum(-1) - self._log_volume()
+
+    def misfit(self, link: Link) -> Array:
+        return (((self.root @ link.weight) ** 2).sum(-2) * link.precision).sum(-1)
+
+    def _log_volume(self) -> Array:
+        xp = backend(self.root).xp
+        return (xp.log(xp.linalg.diagonal(self.root)) + HALF_LOG_TWO_PI).sum(-1)
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Spiked(Factor):
+    """Each spike is kept with its slabs, which are Normal if it is on."""
+
+    family: families.SpikeAndSlab = field(metadata={"static": True})
+    logits: Array
+    """One for each pool."""
+    slab: Gaussian
+    rate: Array
+    """For each unit, the probability that it is on."""
+    mean: Array
+
+    @classmethod
+    def of(cls, family: families.SpikeAndSlab, logits: Array, slab: Gaussian) -> Spiked:
+        rate = family.for_units(backend(logits).sigmoid(logits))
+        return cls(family, logits, slab, rate, rate * slab.mean)
+
+    @property
+    def variance(self) -> Array:
+        return self.rate * (self.slab.variance + (1 - self.rate) * self.slab.mean**2)
+
+    @property
+    def natural(self) -> Natural:
+        logits = self.family.for_units(self.logits)
+        return self.family.natural(self.slab.mean, self.slab.scale, logits)
+
+    @property
+    def _unit(self) -> Array:
+        return self.slab._unit
+
+    def expected(self, natural: Natural) -> Array:
+        return super().expected(natural) + (natural.gate * self.rate).sum(-1)
+
+    def entropy(self) -> Array:
+        slabs = self.rate * (0.5 - self.slab.unit_log_probs(self.slab.mean))
+        return slabs.sum(-1) - self._spike_log_prob(self.rate)
+
+    def sample(self, key: Key, shape: Shape) -> Array:
+        ops, pools = backend(key), (*shape[:-1], self.logits.shape[-1])
+        spike_key, slab_key = ops.split(key)
+        spikes = ops.bernoulli(spike_key, ops.stop_gradient(self.logits), pools)
+        return self.family.for_units(spikes) * families.nonzero(self.slab.sample(slab_key, shape))
+
+    def log_probs(self, x: Array) -> tuple[Array, Array]:
+        return self._spike_log_prob(x != 0), (self.slab.unit_log_probs(x) * (x != 0)).sum(-1)
+
+    def _spike_log_prob(self, on: Array) -> Array:
+        spikes = self.family.grouped(on)[..., 0]
+        return (spikes * self.logits - backend(on).softplus(self.logits)).sum(-1)
+
+
+def factor_of(family: Family, natural: Natural) -> Factor:
+    if natural.precision is None:
+        return Discrete(family, natural.linear, family.mean(natural))
+    slab = Gaussian(natural.linear / natural.precision, natural.precision**-0.5)
+    if isinstance(family, families.SpikeAndSlab):
+        return Spiked.of(family, family.spike_logits(natural), slab)
+    return slab
+
+
+def means_of(factors: Factors) -> Values:
+    return {name: factor.mean for name, factor in factors.items()}
+
+
+def draw(key: Key, factors: Factors, batch_shape: Shape) -> Values:
+    names = sorted(factors)
+    return {
+        name: factors[name].sample(layer_key, (*batch_shape, factors[name].mean.shape[-1]))
+        for name, layer_key in zip(names, backend(key).split(key, len(names)), strict=True)
+    }

@@ -1,0 +1,45 @@
+"""Maximum a posteriori codes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ebmppl.arrays import Key, Shape, detached
+from ebmppl.density import gaussian
+from ebmppl.density.families import Normal
+from ebmppl.density.target import Batch, Target, Values
+from ebmppl.errors import quoted
+from ebmppl.posteriors import proximal, splitting
+from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, clamp_obstacle
+from ebmppl.posteriors.settling import Budget
+
+
+@dataclass(frozen=True)
+class Mode(PointInference):
+    budget: Budget
+
+    def obstacle(self, posterior: Target) -> str | None:
+        if unfit := [x.name for x in posterior.layers if not isinstance(x.family, Normal)]:
+            return (
+                f"{quoted(unfit)} is discrete, or has spikes, so no gradient leads to its mode. "
+                "Use ebm.MeanFieldGuide(model) or ebm.AmortizedGuide(model)."
+            )
+        return clamp_obstacle(posterior)
+
+    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
+        posterior = batch.posterior
+        codes = solve(detached(posterior), batch.rows, self.budget.in_training()).means
+        return Phase(posterior.log_density(codes), codes)
+
+    def codes(self, batch: Batch, weights: Weights) -> Codes:
+        return solve(batch.posterior, batch.rows, self.budget)
+
+
+def solve(target: Target, rows: Shape, budget: Budget, start: Values | None = None) -> Codes:
+    """The mode of each copy, by the fastest method that applies."""
+    xp = target.ops.xp
+    if target.non_conjugate:
+        method = splitting if splitting.applies(target) else proximal
+        return Codes(*method.solve(target, rows, budget, start))
+    joint = gaussian.joint(target, target.layers)
+    return Codes(joint.split(xp.broadcast_to(joint.mean, (*rows, target.size))))

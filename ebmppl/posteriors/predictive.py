@@ -1,0 +1,147 @@
+"""Encoders that learn to predict the mode of a layer of sparse codes in one pass."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, backend, detached
+from ebmppl.density.families import Natural
+from ebmppl.density.links import Link
+from ebmppl.density.target import Batch, Target
+from ebmppl.density.terms import Layer
+from ebmppl.posteriors import modes
+from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights
+from ebmppl.posteriors.settling import Budget, by_row
+
+
+@dataclass(frozen=True)
+class Predictor(PointInference):
+    budget: Budget
+    """For the codes that it learns from."""
+    num_refinements: int
+
+    @abstractmethod
+    def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array: ...
+
+    def obstacle(self, posterior: Target) -> str | None:
+        if len(posterior.layers) == len(posterior.links) == 1:
+            return modes.Mode(self.budget).obstacle(posterior)
+        return (
+            "it needs one hidden layer, whose value goes unchanged to one observed "
+            "ebm.LinearNormal. Use ebm.MAPGuide(model) or ebm.AmortizedGuide(model)."
+        )
+
+    def codes(self, batch: Batch, weights: Weights) -> Codes:
+        posterior = batch.posterior
+        (layer,), (link,) = posterior.layers, posterior.links
+        guess = self.predicted(layer, link, weights)
+        start = {layer.name: guess if layer.prior is None else layer.prior.inside(guess)}
+        if not self.num_refinements:
+            return Codes(start)
+        end = modes.solve(posterior, batch.rows, Budget(0.0, self.num_refinements), start).means
+        return Codes(by_row(posterior.log_density(end) > posterior.log_density(start), end, start))
+
+    def _phase(self, batch: Batch, weights: Weights, alpha: float, pulls: bool) -> Phase:
+        """log p(x, h) − α/2 · |h − f(x)|², at the h that is best with or without the second term."""
+        posterior = batch.posterior
+        (layer,), (link,), fixed = posterior.layers, posterior.links, detached(posterior)
+        guess = self.predicted(detached(layer), self._seen(link), weights)
+        start = detached(guess)
+        if pulls:
+            pull = Natural(alpha * start, alpha + 0 * layer.natural.precision)
+            fixed = fixed.with_layers([fixed.layers[0].plus(detached(pull))])
+        budget, first = self.budget.in_training(), {layer.name: start}
+        codes = modes.solve(fixed, batch.rows, budget, first).means
+        error = ((codes[layer.name] - guess) ** 2).sum(-1)
+        return Phase(posterior.log_density(codes) - 0.5 * alpha * error, codes)
+
+    def _seen(self, link: Link) -> Link:
+        """The link as the encoder may use it."""
+        return detached(link)
+
+
+@dataclass(frozen=True)
+class PSD(Predictor):
+    """Predictive sparse decomposition (Kavukcuoglu, Ranzato and LeCun 2008)."""
+
+    alpha: float
+    encoder: str
+    is_tied: bool
+
+    def init(self, key: Key, batch: Batch) -> Weights:
+        """Small enough that tanh starts out near its linear range, and few codes are shrunk to 0."""
+        (link,), xp = batch.posterior.links, batch.model.ops.xp
+        ones = xp.ones_like(_squared_lengths(link))
+        weights = {"bias": 0 * ones, "gain": ones}
+        if self.encoder == "shrink":
+            weights["log_threshold"] = -2 * ones
+        if self.is_tied:
+            return weights | {"log_slope": xp.log(0.25 / _squared_lengths(link))}
+        return weights | {"weight": link.weight * (0.25 / _squared_lengths(link))[:, None]}
+
+    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
+        return self._phase(batch, weights, self.alpha, pulls=True)
+
+    def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array:
+        ops, x = backend(link.value), link.value - link.bias
+        if self.is_tied:
+            drive = link.pulled_back(x) * ops.xp.exp(weights["log_slope"])
+        else:
+            drive = replace(link, weight=weights["weight"]).pulled_back(x)
+        drive = drive + weights["bias"]
+        if self.encoder == "tanh":
+            return weights["gain"] * ops.xp.tanh(drive)
+        return weights["gain"] * ops.soft_threshold(drive, ops.xp.exp(weights["log_threshold"]))
+
+    def _seen(self, link: Link) -> Link:
+        return replace(detached(link), weight=link.weight)
+
+
+@dataclass(frozen=True)
+class LISTA(Predictor):
+    """Learned iterative shrinkage and thresholding (Gregor and LeCun 2010)."""
+
+    num_layers: int
+
+    def obstacle(self, posterior: Target) -> str | None:
+        if (found := super().obstacle(posterior)) is not None:
+            return found
+        (layer,), (link,) = posterior.layers, posterior.links
+        is_sharp = layer.is_bare and layer.prior is not None and layer.prior.is_sharp
+        if is_sharp and posterior.remainder is None and link.is_normal and link.precision.ndim == 1:
+            return None
+        return (
+            "it unrolls shrinkage, which needs a Laplace, GroupLaplace or Exponential prior and no "
+            "other term, and a Normal child whose scale all rows share. Use ebm.PSDGuide(model)."
+        )
+
+    def init(self, key: Key, batch: Batch) -> Weights:
+        """The weights of ISTA, whose step is 1 / L for the largest eigenvalue L of the Gram matrix."""
+        (link,), ops = batch.posterior.links, batch.model.ops
+        gram = link.gram()
+        step = 1 / ops.xp.linalg.eigvalsh(gram)[-1]
+        log_steps = ops.xp.log(step) + ops.asarray(np.zeros((self.num_layers, len(gram))), gram)
+        weights = {"weight": step * link.weight * link.precision, "log_step": log_steps}
+        if self.num_layers == 1:
+            return weights
+        return weights | {"lateral": ops.asarray(np.eye(len(gram)), gram) - step * gram}
+
+    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
+        return self._phase(batch, weights, 1.0, pulls=False)
+
+    def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array:
+        assert layer.prior is not None
+        steps = backend(link.value).xp.exp(weights["log_step"])
+        drive = (link.value - link.bias) @ weights["weight"].mT
+        codes = layer.prior.shrunk(drive, steps[0])
+        for i in range(1, self.num_layers):
+            codes = layer.prior.shrunk(drive + codes @ weights["lateral"], steps[i])
+        return codes
+
+
+def _squared_lengths(link: Link) -> Array:
+    squares = (link.weight * link.weight).sum(-1)
+    return backend(squares).xp.where(squares > 0, squares, 1.0)

@@ -1,0 +1,69 @@
+"""Find the atoms of a dictionary that do no work, and give them some."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ebmppl.errors import warn
+from ebmppl.ppl.assembly import Declaration
+
+_MIN_USAGE = 1e-3
+"""An atom is dead below this share of the mean atom's squared codes."""
+
+_MAX_COSINE = 0.99
+
+
+def weight_params(declaration: Declaration) -> dict[str, str]:
+    """For each param in training that is itself the weight of a visible linear site, that site."""
+    recording, found = declaration.recording, {}
+    for link in declaration.target.links:
+        drive = recording.sites[link.child].about.drive
+        assert drive is not None
+        for name, param in recording.params.items():
+            is_weight = recording.host.same_array(param.value, drive.weight)
+            if is_weight and not param.is_frozen and link.child in declaration.batch.visible:
+                found[name] = link.child
+    return found
+
+
+def dictionaries(declaration: Declaration) -> dict[str, str]:
+    """Those of them whose rows have length 1."""
+    params, unit_norm = declaration.recording.params, declaration.recording.host.our_dist.unit_norm
+    return {
+        n: site
+        for n, site in weight_params(declaration).items()
+        if params[n].constraint is unit_norm
+    }
+
+
+def warn_if_unbounded(declaration: Declaration) -> None:
+    """For a guide that gives modes."""
+    target = declaration.target
+    for name, site in weight_params(declaration).items():
+        link = target.link_to(site)
+        assert link is not None
+        if declaration.recording.params[name].constraint is None and target[link.parent].prior:
+            warn(
+                f"The dictionary {name!r} has no constraint, so its atoms will grow and the codes "
+                "shrink until the prior counts for nothing. Declare it with "
+                "constraint=ebm.unit_norm, or use ebm.MeanFieldGuide."
+            )
+
+
+def idle(atoms: np.ndarray, usage: np.ndarray | None, is_signed: bool) -> np.ndarray:
+    """Whether each atom is 0, all but unused, or a copy of a busier one."""
+    is_idle = ~atoms.any(-1)
+    if usage is None:
+        return is_idle
+    cosines, ranks = atoms @ atoms.T, np.argsort(np.argsort(usage))
+    is_copy = ((abs(cosines) if is_signed else cosines) > _MAX_COSINE) & (ranks[:, None] < ranks)
+    return is_idle | is_copy.any(-1) | (usage <= _MIN_USAGE * usage.mean())
+
+
+def seeds(is_idle: np.ndarray, residuals: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Unit rows, which for the idle atoms are what is left of the worst-explained data."""
+    worst = np.argsort(-np.linalg.norm(residuals, axis=-1))
+    rows = residuals[worst[np.maximum(np.cumsum(is_idle) - 1, 0) % len(worst)]]
+    noise = 0.01 * rows.std(-1, keepdims=True) + 1e-12  # so that no two are alike, and none is 0
+    rows = rows + noise * rng.standard_normal(rows.shape)
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)

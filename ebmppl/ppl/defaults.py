@@ -1,0 +1,76 @@
+"""What `fit` chooses when the caller doesn't."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ebmppl.density import exact
+from ebmppl.density.target import Batch
+from ebmppl.kernels.sweeps import BlockGibbs
+from ebmppl.objectives.base import Objective
+from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
+from ebmppl.objectives.exact_likelihood import ExactLikelihood
+from ebmppl.objectives.persistent_cd import PersistentCD
+from ebmppl.objectives.wake_sleep import WakeSleep
+from ebmppl.posteriors.base import MAX_TRAINING_BITS
+from ebmppl.ppl.atoms import dictionaries
+from ebmppl.ppl.guide import Guide
+from ebmppl.ppl.guides import AmortizedGuide, MAPGuide, MeanFieldGuide, first_that_applies
+from ebmppl.ppl.host import Host, Model, Optimizer
+from ebmppl.ppl.losses import Loss
+from ebmppl.ppl.preparation import Start
+
+_EXACT_BUDGET = 2**18
+"""The default objective is exact if log Z takes no more unit evaluations than this."""
+
+_MAX_LINKED_BITS = 8
+"""Each state of competing units costs a pass over their children."""
+
+
+def default_guide(model: Model, start: Start, loss: Loss | None) -> Guide | None:
+    """None where the hidden layers can be summed out."""
+    declaration, posterior = start.declaration, start.declaration.batch.posterior
+    if loss is not None and isinstance(loss._objective, WakeSleep):
+        return AmortizedGuide._on(declaration.recording.host)(model)
+    if exact.plan(posterior).num_states <= 2 ** (
+        _MAX_LINKED_BITS if posterior.links else MAX_TRAINING_BITS
+    ):
+        return None
+    kinds: list[type[Guide]] = [MeanFieldGuide, AmortizedGuide]
+    if not all(link.is_normal for link in posterior.links):
+        kinds.reverse()
+    # At a mode, a scale or a dictionary of free length would run off to the edge of its range.
+    are_shapes_only = set(start.learned) <= {*dictionaries(declaration), *start.biases.values()}
+    if are_shapes_only and any(layer.prior is not None for layer in posterior.layers):
+        kinds.insert(0, MAPGuide)
+    return first_that_applies(model, declaration, *kinds)
+
+
+def default_objective(batch: Batch, batch_size: int, has_guide: bool) -> Objective:
+    """The exact log Z where it is cheap; otherwise PCD, or CD if rows differ."""
+    copies = batch_size if batch.has_covariates else 1
+    if copies * exact.cost(batch.core) <= _EXACT_BUDGET:
+        return ExactLikelihood()
+    if not batch.has_covariates:
+        return PersistentCD(BlockGibbs(), num_chains=100, num_steps=1)
+    posterior = batch.posterior
+    if not has_guide and (posterior.couplings or posterior.links or posterior.non_conjugate):
+        return ExactLikelihood()
+    return ContrastiveDivergence(BlockGibbs(), num_steps=10)
+
+
+def default_learning_rate(num_units: int, num_steps: int) -> float:
+    """Fitted to held-out likelihoods of RBMs with 100 to 1,300 units.
+
+    Adam moves every weight by about the same amount, so a larger model's fields move faster.
+    """
+    return min(0.1, 0.7 * num_units ** (-2 / 3)) * min(1, (10_000 / num_steps) ** 0.25)
+
+
+def default_optimizer(
+    host: Host, rule: Objective, learning_rate: float | None, num_units: int, num_steps: int
+) -> Optimizer:
+    """Persistent chains already lag the parameters. With momentum too, the two oscillate."""
+    peak = learning_rate or default_learning_rate(num_units, num_steps)
+    step_sizes = 0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False)))
+    return host.adam(step_sizes, momentum=0.0 if isinstance(rule, PersistentCD) else 0.9)

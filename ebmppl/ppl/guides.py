@@ -1,0 +1,194 @@
+"""The guides, and the choice of one when the caller makes none."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ebmppl.density import exact
+from ebmppl.errors import check_choice, check_count, check_positive
+from ebmppl.posteriors import amortized, mean_field, modes, predictive
+from ebmppl.posteriors.networks import MLP, Network
+from ebmppl.posteriors.settling import Budget
+from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.guide import Guide
+from ebmppl.ppl.host import Host, Model
+
+MAX_ROW_BITS = 16
+"""Unless an exact sum is asked for, each row's posterior lists at most 2 to this power states."""
+
+_TOLERANCE, _MAX_STEPS = 1e-3, 2000
+_TEACHING_TOLERANCE = 0.03
+"""An encoder's own error is far larger than that of the codes which it learns from."""
+
+
+class MAPGuide(Guide):
+    """The mode of the posterior over continuous codes: h = argmin −log p(x, h), for each row.
+
+    The penalty is the model's declared prior. Under a Laplace, `GroupLaplace` or Exponential one,
+    the codes have exact zeros. One layer of such codes under `LinearNormal` is solved by ADMM,
+    Normal codes directly, and anything else by accelerated proximal gradient. Under a prior that
+    isn't log-concave, such as Student's t, the mode is a local one.
+
+    Args:
+        model: a model function.
+        tolerance: a row is done when the forces on its codes balance to within this share of the
+            prior's own force. Each unit's force is measured on the scale of its atom.
+        max_steps: the most steps for any row. `encode` warns if that is too few.
+    """
+
+    def __init__(
+        self, model: Model, *, tolerance: float = _TOLERANCE, max_steps: int = _MAX_STEPS
+    ) -> None:
+        super().__init__(model, modes.Mode(_budget(tolerance, max_steps)))
+
+
+class MeanFieldGuide(Guide):
+    """The factorized posterior that maximizes a closed-form lower bound, for each row.
+
+    Discrete units are independent, and each spike stays with its slab (Goodfellow, Courville and
+    Bengio 2012). Normal or sparse codes under `LinearNormal` get one joint Normal, so the result
+    is exact for a Gaussian model with one hidden layer. No step lowers the bound. The bound is
+    the ELBO, except that a sparse prior or a `LinearBernoulli` child makes it lower still.
+
+    Args:
+        model: a model function.
+        tolerance: a row is done when a full update would move no mean by more than this; for a
+            real unit, by this share of its size and spread.
+        max_steps: the most sweeps for any row. `encode` warns if that is too few.
+    """
+
+    def __init__(
+        self, model: Model, *, tolerance: float = _TOLERANCE, max_steps: int = _MAX_STEPS
+    ) -> None:
+        super().__init__(model, mean_field.MeanField(_budget(tolerance, max_steps)))
+
+
+class PSDGuide(Guide):
+    """Predictive sparse decomposition (Kavukcuoglu, Ranzato and LeCun 2008).
+
+    In training, the codes minimize −log p(x, h) + (α/2) |h − f(x)|², starting from the encoder's
+    guess f(x), and the model and the encoder both descend that sum. Afterwards `encode` is f(x).
+
+    Args:
+        model: a model with one layer of codes, under one linear child.
+        alpha: α. A larger one makes codes easier to predict, and further from the model's own.
+        encoder: "shrink" for f(x) = gain · shrink(W x + bias, threshold), which has exact zeros,
+            or "tanh" for gain · tanh(W x + bias).
+        tied: whether W is the dictionary, with a learned slope for each atom.
+        num_refinements: steps of `MAPGuide`'s solver for `encode` to take from f(x).
+        tolerance, max_steps: as for `MAPGuide`, for the codes in training.
+        name: the prefix of its params' names.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        alpha: float = 1.0,
+        encoder: str = "shrink",
+        tied: bool = False,
+        num_refinements: int = 0,
+        tolerance: float = _TEACHING_TOLERANCE,
+        max_steps: int = _MAX_STEPS,
+        name: str = "psd",
+    ) -> None:
+        check_choice("encoder", encoder, ["shrink", "tanh"])
+        budget, alpha = _budget(tolerance, max_steps), check_positive("alpha", alpha)
+        steps = _refinements(num_refinements)
+        super().__init__(model, predictive.PSD(budget, steps, alpha, encoder, bool(tied)), name)
+
+
+class LISTAGuide(Guide):
+    """Unrolled shrinkage with learned weights (Gregor and LeCun 2010).
+
+    The first layer is h = shrink(W x), and each later one is h = shrink(W x + S h). Before
+    training, that is `num_layers` steps of ISTA from 0. It learns to predict `MAPGuide`'s codes,
+    in squared error, and those are the codes that train the model.
+
+    Args:
+        model: a model with one layer of sparse codes, under one `LinearNormal`.
+        num_layers: the number of shrinkages. The default has one recurrent layer.
+        num_refinements, tolerance, max_steps, name: as for `PSDGuide`.
+    """
+
+    _works_untrained = True
+
+    def __init__(
+        self,
+        model: Model,
+        num_layers: int = 2,
+        *,
+        num_refinements: int = 0,
+        tolerance: float = _TEACHING_TOLERANCE,
+        max_steps: int = _MAX_STEPS,
+        name: str = "lista",
+    ) -> None:
+        counts = _refinements(num_refinements), check_count("num_layers", num_layers)
+        super().__init__(model, predictive.LISTA(_budget(tolerance, max_steps), *counts), name)
+
+
+class AmortizedGuide(Guide):
+    """A network that gives each hidden site's factor, trained on the ELBO.
+
+    The ELBO and its gradient are exact where they have a closed form. Elsewhere they are sampled
+    without bias: continuous parts by reparametrization, and discrete ones by the score function.
+
+    The network takes the visible sites' values. For a discrete site it gives logits; for a real
+    one, a loc and a scale; and for `SpikeAndSlab`, all three. It may return them as a tuple, or
+    side by side in one array, whose scales are then put through softplus. For several hidden
+    sites, it returns a dict by name, or one array of them all in the model's order.
+
+    Args:
+        model: a model function.
+        encoder: an `ebm.MLP`, which is the default, or your own: a torch module on Pyro, and a
+            Flax or Equinox one on NumPyro. A copy is trained, in evaluation mode. Equinox's is
+            called on one row at a time.
+        num_samples: draws for each row; by default 1, or 4 if there are discrete parts.
+        num_refinements: sweeps of mean field to take from the network's factors.
+        name: the prefix of its params' names.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        encoder: Any = None,
+        *,
+        num_samples: int | None = None,
+        num_refinements: int = 0,
+        name: str = "encoder",
+    ) -> None:
+        count = None if num_samples is None else check_count("num_samples", num_samples)
+        network, steps = network_of(self.host, encoder), _refinements(num_refinements)
+        super().__init__(model, amortized.Amortized(network, count, steps), name)
+
+
+def network_of(host: Host, encoder: Any) -> Network:
+    if encoder is None or isinstance(encoder, Network):
+        return encoder or MLP()
+    if (network := host.network(encoder)) is None:
+        own = "a torch module" if host.name == "pyro" else "a Flax or Equinox module"
+        raise TypeError(f"encoder must be an ebm.MLP or {own}, but it is {encoder!r:.80}.")
+    return network
+
+
+def first_that_applies(model: Model, declaration: Declaration, *kinds: type[Guide]) -> Guide | None:
+    guides = (kind._on(declaration.recording.host)(model) for kind in kinds)  # type: ignore[call-arg]
+    return next((guide for guide in guides if guide._obstacle(declaration) is None), None)
+
+
+def iterative_guide(model: Model, declaration: Declaration) -> Guide | None:
+    """What `encode` uses where an exact sum is too costly: modes for sparse codes, else means."""
+    posterior = declaration.batch.posterior
+    if exact.plan(posterior).num_states <= 2**MAX_ROW_BITS:
+        return None
+    if any(layer.prior is not None for layer in posterior.layers):
+        return first_that_applies(model, declaration, MAPGuide, MeanFieldGuide)
+    return first_that_applies(model, declaration, MeanFieldGuide)
+
+
+def _budget(tolerance: float, max_steps: int) -> Budget:
+    return Budget(check_positive("tolerance", tolerance), check_count("max_steps", max_steps))
+
+
+def _refinements(count: int) -> int:
+    return check_count("num_refinements", count, minimum=0)

@@ -1,0 +1,29 @@
+"""The guides on Pyro."""
+
+from ebmppl.ppl import guides
+from ebmppl.pyro.host import HOST
+
+
+class MAPGuide(guides.MAPGuide):
+    __doc__ = guides.MAPGuide.__doc__
+    host = HOST
+
+
+class MeanFieldGuide(guides.MeanFieldGuide):
+    __doc__ = guides.MeanFieldGuide.__doc__
+    host = HOST
+
+
+class PSDGuide(guides.PSDGuide):
+    __doc__ = guides.PSDGuide.__doc__
+    host = HOST
+
+
+class LISTAGuide(guides.LISTAGuide):
+    __doc__ = guides.LISTAGuide.__doc__
+    host = HOST
+
+
+class AmortizedGuide(guides.AmortizedGuide):
+    __doc__ = guides.AmortizedGuide.__doc__
+    host = HOST
