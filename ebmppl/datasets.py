@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-__all__ = ["Splits", "load_digits", "load_mnist"]
+from ebmppl.errors import check_count
+
+__all__ = ["Patches", "Splits", "load_digits", "load_mnist", "load_patches"]
 
 _NPZ_LAYOUTS = (
     ("train", "test", "train_labels", "test_labels"),
@@ -20,6 +22,8 @@ _NPZ_LAYOUTS = (
 )
 _IDX_FILES = ("train-images-idx3", "t10k-images-idx3", "train-labels-idx1", "t10k-labels-idx1")
 _MNIST_PIXELS, _MNIST_TRAIN_ROWS = 784, 60_000
+_PICTURES = ("camera", "grass", "gravel", "brick", "chelsea", "coffee")
+_MAX_PATCH_SIZE = 64
 
 
 class Splits(NamedTuple):
@@ -29,6 +33,59 @@ class Splits(NamedTuple):
     test: np.ndarray
     train_labels: np.ndarray
     test_labels: np.ndarray
+
+
+class Patches(NamedTuple):
+    """Flattened square patches, shaped (rows, pixels)."""
+
+    train: np.ndarray
+    test: np.ndarray
+
+
+def load_patches(
+    size: int = 12, num_train: int = 25_600, num_test: int = 5000, *, standardize: bool = True
+) -> Patches:
+    """Random grey patches of six pictures that ship with scikit-image, in float32.
+
+    The test patches come from the right-hand fifth of each picture, and share no pixel with the
+    training patches. The same arguments give the same patches.
+
+    Args:
+        size: the side of a patch, up to 64.
+        num_train, num_test: how many to take.
+        standardize: whether each gets mean 0 and variance 1. If not, grey levels run from 0 to 1.
+    """
+    try:
+        import skimage.color
+        import skimage.data
+    except ImportError as error:
+        raise ImportError(
+            "These pictures come with scikit-image: pip install scikit-image."
+        ) from error
+    if check_count("size", size, minimum=2) > _MAX_PATCH_SIZE:
+        raise ValueError(f"size must be at most {_MAX_PATCH_SIZE}, but it is {size}.")
+    pictures = [getattr(skimage.data, name)() / 255 for name in _PICTURES]
+    grey = [skimage.color.rgb2gray(x) if x.ndim == 3 else x for x in pictures]
+    train, test = zip(*(np.split(x, [4 * x.shape[1] // 5], axis=1) for x in grey), strict=True)
+    return Patches(
+        _patches(train, size, check_count("num_train", num_train), standardize),
+        _patches(test, size, check_count("num_test", num_test), standardize),
+    )
+
+
+def _patches(
+    pictures: tuple[np.ndarray, ...], size: int, count: int, standardize: bool
+) -> np.ndarray:
+    rng, patches = np.random.default_rng(0), np.empty((count, size * size))
+    for i, picture in enumerate(pictures):
+        windows = np.lib.stride_tricks.sliding_window_view(picture, (size, size))
+        share = patches[i :: len(pictures)]
+        corners = rng.integers(windows.shape[:2], size=(len(share), 2))
+        share[:] = windows[tuple(corners.T)].reshape(share.shape)
+    if standardize:
+        patches -= patches.mean(1, keepdims=True)
+        patches /= np.maximum(patches.std(1, keepdims=True), 1e-8)
+    return patches.astype(np.float32)
 
 
 def load_digits() -> Splits:

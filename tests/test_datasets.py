@@ -121,3 +121,15 @@ def test_an_unreachable_openml_points_to_a_local_copy(monkeypatch):
     monkeypatch.setattr(sklearn.datasets, "fetch_openml", fetch)
     with pytest.raises(OSError, match="no route.*local copy"):
         datasets.load_mnist()
+
+
+def test_patches_are_standardized_repeatable_and_cut_from_the_pictures():
+    import skimage.data
+
+    train, test = datasets.load_patches(8, 50, 7)
+    assert (train.shape, test.shape, train.dtype) == ((50, 64), (7, 64), np.float32)
+    np.testing.assert_allclose([train.mean(1), train.std(1) - 1], 0, atol=1e-5)
+    np.testing.assert_array_equal(test, datasets.load_patches(8, 3, 7).test)
+    raw = np.rint(255 * datasets.load_patches(8, 1, 1, standardize=False).test[0])
+    windows = np.lib.stride_tricks.sliding_window_view(skimage.data.camera()[:, 409:], (8, 8))
+    assert (windows == raw.reshape(8, 8)).all((2, 3)).any()

@@ -60,3 +60,20 @@ def test_the_demo_prints_its_figures_and_saves_its_pictures(ppl, monkeypatch, ca
 def test_the_parzen_example_scores_nine_sets_of_samples(on_pyro, monkeypatch, capsys):
     run_example(monkeypatch, "parzen.py", "--host", "pyro", "--epochs", 2, "--sweeps", 100)
     assert len(re.findall(r"\| -\d+\.\d\d", capsys.readouterr().out)) == 3 + 9
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("oriented_filters", "Saved"),
+        ("five_inferences", r"(\n\| \w.*\d \|){5}"),
+        ("denoise", "denoised, PSNR"),
+    ],
+)
+def test_the_sparse_coding_examples_save_their_pictures(
+    on_pyro, monkeypatch, capsys, tmp_path, name, printed
+):
+    options = "--host", "pyro", "--epochs", 1, "--patches", 600, "--output", tmp_path
+    run_example(monkeypatch, f"{name}.py", *options)
+    assert re.search(printed, capsys.readouterr().out)
+    assert (tmp_path / f"{name}.png").exists()

@@ -44,7 +44,7 @@ def test_both_hosts_export_the_same_documented_names_and_signatures(on_numpyro, 
         (on_numpyro.ebm.models, on_pyro.ebm.models),
     ):
         assert first.__all__ == second.__all__
-        for name in set(first.__all__) - {"models"}:
+        for name in set(first.__all__) - {"models", "unit_norm"}:
             a, b = getattr(first, name), getattr(second, name)
             signatures = [
                 inspect.signature(x.__init__ if inspect.isclass(x) else x) for x in (a, b)

@@ -24,7 +24,10 @@ on_array_tree(jax.tree_util.register_dataclass)
 
 
 def asarray(x: Any, like: Array = None) -> Array:
-    return jnp.asarray(x, dtype=None if like is None else like.dtype)
+    dtype = None if like is None else like.dtype
+    if isinstance(x, jax.Array) and (like is None or (x.dtype == dtype and not x.weak_type)):
+        return x  # jnp.asarray takes longer to see this than a small operation takes
+    return jnp.asarray(x, dtype=dtype)
 
 
 def to_numpy(x: Array) -> np.ndarray:

@@ -45,7 +45,7 @@ class SparseCoding:
             check_positive(name, getattr(self, name))
         if self.prior == "group" and self.num_atoms % check_count("group_size", self.group_size):
             raise ValueError(
-                f"num_atoms is {self.num_atoms}, which is no multiple of group_size, {self.group_size}."
+                f"num_atoms, {self.num_atoms}, is no multiple of group_size, {self.group_size}."
             )
 
     def __call__(self, v: Array | None = None) -> None:

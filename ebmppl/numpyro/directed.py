@@ -66,7 +66,7 @@ class GroupLaplace(shared.GroupLaplace, _Portable):
 class LinearNormal(shared.LinearNormal, _Portable):
     __doc__ = shared.LinearNormal.__doc__
     arg_constraints: ClassVar[dict[str, Any]] = {"scale": constraints.positive}
-    pytree_data_fields = ("codes", "weight", "bias")
+    pytree_data_fields = ("codes", "weight", "bias", "scale")
     support = constraints.real_vector
     reparametrized_params: ClassVar[list[str]] = ["scale"]
 
@@ -87,7 +87,7 @@ class LinearNormal(shared.LinearNormal, _Portable):
 class LinearBernoulli(shared.LinearBernoulli, _Portable):
     __doc__ = shared.LinearBernoulli.__doc__
     arg_constraints: ClassVar[dict[str, Any]] = {"bias": constraints.real}
-    pytree_data_fields = ("codes", "weight")
+    pytree_data_fields = ("codes", "weight", "bias")
     support = constraints.independent(constraints.boolean, 1)
 
     def __init__(

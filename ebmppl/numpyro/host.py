@@ -157,11 +157,10 @@ class NumPyroHost:
 
     def svi_value(self, message: Message, seen: set[str]) -> Any:
         """Were the statement itself let through, `SVI` would start from the guide's value."""
-        for handler in _PYRO_STACK:
-            if isinstance(handler, numpyro.handlers.substitute) and handler.data is not None:
-                if message["name"] in handler.data:
-                    return handler.data[message["name"]]
-        return message["value"]
+        held = [
+            x.data for x in _PYRO_STACK if isinstance(x, numpyro.handlers.substitute) and x.data
+        ]
+        return next((x[message["name"]] for x in held if message["name"] in x), message["value"])
 
     def stored_value(self, name: str) -> Array | None:
         return None

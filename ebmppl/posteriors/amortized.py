@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ebmppl.arrays import Array, Key, Shape, detached
 from ebmppl.density import exact
+from ebmppl.density.families import Normal
 from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Batch, Target, Values, total
 from ebmppl.density.terms import Layer
@@ -28,13 +29,9 @@ class Amortized(VariationalInference):
         for layer in posterior.layers:
             if isinstance(layer.prior, Exponential):
                 return bound.obstacle(Target((layer,), (), posterior.offset))
-        if self.num_samples == 1 and not bound.is_elbo(posterior):
-            if any(
-                x.family.states is not None or x.natural.gate is not None for x in posterior.layers
-            ):
-                return (
-                    "the gradient for discrete units compares draws. Set num_samples to 2 or more."
-                )
+        has_jumps = any(not isinstance(layer.family, Normal) for layer in posterior.layers)
+        if self.num_samples == 1 and has_jumps and not bound.is_elbo(posterior):
+            return "the gradient for discrete units compares draws. Set num_samples to 2 or more."
         if self.num_refinements and (found := bound.obstacle(posterior)):
             return (
                 f"mean field refines it, and {found.rsplit(' Use ', 1)[0]} Set num_refinements=0."

@@ -53,7 +53,7 @@ class _Covariance(NamedTuple):
     root: Array
     scale: Array
     ascent: Array
-    """The inverse of the greatest curvature in the mean, so that a step with it never overshoots."""
+    """The inverse of the greatest curvature in the mean, so that a step never overshoots."""
 
 
 class _Damping(NamedTuple):

@@ -45,7 +45,7 @@ class Predictor(PointInference):
         return Codes(by_row(posterior.log_density(end) > posterior.log_density(start), end, start))
 
     def _phase(self, batch: Batch, weights: Weights, alpha: float, pulls: bool) -> Phase:
-        """log p(x, h) − α/2 · |h − f(x)|², at the h that is best with or without the second term."""
+        """log p(x, h) − α/2 · |h − f(x)|², at the best h, with or without the second term."""
         posterior = batch.posterior
         (layer,), (link,), fixed = posterior.layers, posterior.links, detached(posterior)
         guess = self.predicted(detached(layer), self._seen(link), weights)
@@ -72,7 +72,7 @@ class PSD(Predictor):
     is_tied: bool
 
     def init(self, key: Key, batch: Batch) -> Weights:
-        """Small enough that tanh starts out near its linear range, and few codes are shrunk to 0."""
+        """Small enough that tanh starts out nearly linear, and few codes are shrunk to 0."""
         (link,), xp = batch.posterior.links, batch.model.ops.xp
         ones = xp.ones_like(_squared_lengths(link))
         weights = {"bias": 0 * ones, "gain": ones}
@@ -119,7 +119,7 @@ class LISTA(Predictor):
         )
 
     def init(self, key: Key, batch: Batch) -> Weights:
-        """The weights of ISTA, whose step is 1 / L for the largest eigenvalue L of the Gram matrix."""
+        """Those of ISTA, whose step is the inverse of the Gram matrix's largest eigenvalue."""
         (link,), ops = batch.posterior.links, batch.model.ops
         gram = link.gram()
         step = 1 / ops.xp.linalg.eigvalsh(gram)[-1]

@@ -25,9 +25,9 @@ class _Rows(NamedTuple):
     data: Array
     """The whitened data, times V."""
     gains: Array
-    """1 / (s + ρ)."""
+    """1 / (s + rho)."""
     step: Array
-    """1 / ρ for each unit, on the scale of its atom."""
+    """1 / rho for each unit, on the scale of its atom."""
     floor: Array
     """The least imbalance that rounding allows."""
 
@@ -52,7 +52,7 @@ def solve(
     forward, data = atoms @ basis, data @ basis
     backward = (forward / lengths[:, None] ** 2).mT
 
-    # The best ρ follows the ratio of the penalty to the row's correlations with the atoms. The
+    # The best rho follows the ratio of the penalty to the row's correlations with the atoms. The
     # constants were fitted on image patches, over a fortyfold range of penalties.
     pull = xp.sqrt((data * data) @ spectrum)[..., None]
     penalty = (1 / (layer.prior.scale * lengths)).mean(-1)[..., None]

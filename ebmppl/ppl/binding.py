@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,8 +19,8 @@ from ebmppl.ppl.host import FROZEN, Host, Message, Model, Params, default_float
 from ebmppl.ppl.primitives import data_plate
 from ebmppl.ppl.recording import PARTIAL, Recording, active_recording
 
-BOUND = "ebmppl_bound"
-"""The key of a param's message under which `with_params` leaves the value that it was given."""
+HELD: ContextVar[Callable[[str], bool]] = ContextVar("ebmppl_held", default=lambda name: False)
+"""Whether a `freeze` further out will hide a param, which must then stay clear of `SVI`."""
 
 
 class Bindable(ABC):
@@ -108,8 +109,8 @@ class _WithParams:
             met.add(name := message["name"])
             if name in self.params:
                 self._check_shape(name, message)
-                message["value"] = message[BOUND] = self.params[name]
-                if message["type"] == "param" and not is_recorded:
+                message["value"] = self.params[name]
+                if message["type"] == "param" and not (is_recorded or HELD.get()(name)):
                     message["value"] = self.host.bound_value(message, self.params[name])
             elif message["value"] is None:
                 unbound.add(name)

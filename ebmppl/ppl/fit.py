@@ -31,16 +31,13 @@ from ebmppl.ppl.preparation import Start, prepare, preprocessed
 from ebmppl.ppl.reader import Reader
 from ebmppl.ppl.training import Training
 
-_MATRIX_GAIN = 0.25
-"""The default optimizer moves a guide's matrices this much less than the model's own params."""
-
 
 @dataclass(frozen=True, eq=False)
 class FitResult:
     """What `fit` learned.
 
     Attributes:
-        params: the host's arrays, by param name. The guide's weights and frozen params are there too.
+        params: the host's arrays, by param name. Frozen ones and the guide's are there too.
         history: an array with an entry for each epoch, under "seconds" and under the figures that
             suit the model, in nats per row on up to 500 training rows; with `valid`, each also has
             a "valid_" twin. They are "log_likelihood" if that is cheap to compute exactly, and
@@ -84,7 +81,8 @@ def fit(
 
     Each epoch uses every row once, in a fresh order. A visible bias that is a param of all zeros
     is first set from the data's means. Until late in the run, the atoms of a `unit_norm` dictionary
-    that were idle for an epoch start again from ill-explained rows. Pyro's global param store is neither read nor changed.
+    that were idle for an epoch start again from ill-explained rows. Pyro's global param store is
+    neither read nor changed.
 
     Args:
         model: a model function.
@@ -142,12 +140,11 @@ def fit(
         raise ValueError(
             "The model has no param statement that isn't frozen, so there is nothing to learn."
         )
-    start, gains = replace(start, params=start.params | weights), {}
+    start = replace(start, params=start.params | weights)
     if descent is None:
         num_steps = num_epochs * batches.per_epoch
         descent = default_optimizer(host, rule, learning_rate, batch.model.size, num_steps)
-        gains = {name: _MATRIX_GAIN for name, x in weights.items() if x.ndim > 1}
-    training = Training(reader, guide, rule, descent, each_batch, len(dataset), start, gains)
+    training = Training(reader, guide, rule, descent, each_batch, len(dataset), start)
     watch = _chain_watch(rule)
     history = History(history_key, training.read, scored, batch, inference, len(dataset), watch)
 

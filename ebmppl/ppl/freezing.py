@@ -11,7 +11,7 @@ import numpy as np
 
 from ebmppl.arrays import detached, tree_leaves
 from ebmppl.errors import quoted
-from ebmppl.ppl.binding import BOUND, Bindable, check_model
+from ebmppl.ppl.binding import HELD, Bindable, check_model
 from ebmppl.ppl.host import FROZEN, Host, Message, Model, Params
 from ebmppl.ppl.recording import active_recording
 
@@ -50,7 +50,7 @@ class _Frozen:
         def hide(message: Message) -> None:
             if message["type"] in ("param", FROZEN):
                 met.add(name := message["name"])
-                if self.names is None or name in self.names:
+                if self._holds(name):
                     message["value"] = self._value(message)
                     message["type"] = FROZEN
 
@@ -60,8 +60,13 @@ class _Frozen:
             elif message["type"] == "sample":
                 guessed.update(message["infer"].get(GUIDE_PARAMS, {}))
 
-        with self.host.intercept(hide, note):
-            result = self.model(*args, **kwargs)
+        outer = HELD.get()
+        token = HELD.set(lambda name: self._holds(name) or outer(name))
+        try:
+            with self.host.intercept(hide, note):
+                result = self.model(*args, **kwargs)
+        finally:
+            HELD.reset(token)
         if self.names is not None and (unknown := self.names - met):
             raise ValueError(
                 f"freeze got the names {quoted(sorted(unknown))}, but the model's params are "
@@ -74,9 +79,12 @@ class _Frozen:
             )
         return result
 
+    def _holds(self, name: str) -> bool:
+        return self.names is None or name in self.names
+
     def _value(self, message: Message) -> Any:
         """A random initial value is the same at every call."""
-        value = message.get(BOUND, message["value"])
+        value = message["value"]
         if value is None:
             with self.host.isolated(zlib.crc32(message["name"].encode())):
                 value = self.host.initial_value(message, use_store=True)[0]

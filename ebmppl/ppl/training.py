@@ -32,11 +32,7 @@ class State(NamedTuple):
 
 
 class Training:
-    """One model, guide, objective and optimizer. `run` and `review` are compiled once.
-
-    Args:
-        gains: how many times as far some params move as the optimizer's own values for them.
-    """
+    """One model, guide, objective and optimizer. `run` and `review` are compiled once."""
 
     def __init__(
         self,
@@ -47,11 +43,10 @@ class Training:
         preprocess: Preprocess | None,
         num_rows: int,
         start: Start,
-        gains: dict[str, float],
     ) -> None:
         self.optimizer, self.start = optimizer, start
         self._reader, self._guide, self._objective = reader, guide, objective
-        self._preprocess, self._num_rows, self._gains = preprocess, num_rows, gains
+        self._preprocess, self._num_rows = preprocess, num_rows
         self._host, self._ops = reader.host, reader.host.ops
         self._one_row = as_call(start.probe[:1])
         first = start.declaration
@@ -68,8 +63,7 @@ class Training:
         key, chain_key = self._ops.split(key)
         params, declaration = self.start.params, self.start.declaration
         constraints = {name: p.constraint for name, p in declaration.recording.params.items()}
-        held = {n: x / self._gains[n] if n in self._gains else x for n, x in params.items()}
-        held = {name: x for name, x in held.items() if name not in self._frozen}
+        held = {name: x for name, x in params.items() if name not in self._frozen}
         optimizer = self.optimizer.init(held, {name: constraints.get(name) for name in held})
         chains = self._objective.init(chain_key, declaration.batch)
         means = {**self.start.visible_means, **self._hidden_means(declaration.batch, params)}
@@ -119,7 +113,7 @@ class Training:
 
         Returns the state, the model's parameters, and whether it can still be normalized.
         """
-        held = self._whole(self.optimizer.params(state.optimizer))
+        held = self._frozen | self.optimizer.params(state.optimizer)
         params = self._declared(held, state.offsets)
         batch = self._declare(params, self.start.probe.arrays).batch
         means = {**state.offsets.means, **self._hidden_means(batch, params)}
@@ -150,7 +144,7 @@ class Training:
         rows = self._preprocessed(rows_key, rows)
 
         def loss(held: Params) -> tuple[Array, Any]:
-            params = self._declared(self._whole(held), state.offsets)
+            params = self._declared(self._frozen | held, state.offsets)
             declaration, guide = self._declare(params, rows), self._guided(params)
             per_row, *others = self._objective.step(
                 loss_key, declaration.batch, guide, state.chains
@@ -165,11 +159,6 @@ class Training:
             for name, x in state.usage.items()
         }
         return State(key, optimizer, chains, state.offsets, usage), value
-
-    def _whole(self, held: Params) -> Params:
-        return self._frozen | {
-            n: x * self._gains[n] if n in self._gains else x for n, x in held.items()
-        }
 
     def _preprocessed(self, key: Key, rows: Any) -> Any:
         try:

@@ -174,7 +174,7 @@ class PyroHost:
         return store.from_the_first_step(message, seen)
 
     def stored_value(self, name: str) -> Array | None:
-        return pyro.get_param_store()[name] if name in pyro.get_param_store() else None
+        return pyro.get_param_store().get_param(name) if name in pyro.get_param_store() else None
 
     def network(self, module: Any) -> Network | None:
         return TorchNetwork(module) if isinstance(module, torch.nn.Module) else None

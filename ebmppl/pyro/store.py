@@ -1,4 +1,4 @@
-"""Pyro's `SVI` trains only what is in the param store, so a bound value goes there to start from."""
+"""Pyro's `SVI` trains only what is in the param store, so bound values go there to start from."""
 
 from __future__ import annotations
 

@@ -132,8 +132,8 @@ def test_objectives_that_do_not_apply_name_one_that_does(ppl):
     with pytest.raises(ValueError, match=r"2\^30 states.*Use PersistentCD"):
         ebm.fit(large, data, objective=ebm.ExactLikelihood())
     wide = zoo.graph({"v": ("bernoulli", 30), "h": ("spin", 20), "g": ("spin", 20)}, "vh hg")
-    with pytest.raises(ValueError, match="hidden units are coupled to each other"):
-        ebm.fit(zoo.model(ppl, wide), data)
+    with pytest.raises(ValueError, match="hidden units are coupled to each other.*MeanFieldGuide"):
+        ppl.svi(zoo.model(ppl, wide), pcd(ppl, zoo.model(ppl, wide)), 0.1).step(data)
 
 
 def test_options_out_of_range_are_named(ppl):

@@ -146,13 +146,14 @@ def test_26_units_are_refused_an_exact_sum_and_get_ais(ppl):
     assert abs(z.value - expected) < 5 * z.stderr
 
 
-def test_large_coupled_hidden_layers_are_refused(ppl):
+def test_an_exact_sum_over_large_coupled_hidden_layers_is_refused(ppl):
     graph = zoo.graph(
         {"v": ("bernoulli", 2), "h": ("bernoulli", 30), "g": ("bernoulli", 30)}, "vh hg"
     )
-    for function in (ppl.ebm.encode, ppl.ebm.free_energy, ppl.ebm.log_likelihood):
-        with pytest.raises(ValueError, match=r"2\^30 states.*among hidden units"):
-            function(zoo.model(ppl, graph), np.ones((1, 2)))
+    model, rows = zoo.model(ppl, graph), np.ones((1, 2))
+    for function in (ppl.ebm.free_energy, lambda *args: ppl.ebm.log_likelihood(*args, "exact")):
+        with pytest.raises(ValueError, match=r"2\^30 states"):
+            function(model, rows)
 
 
 def test_logits_of_a_hundred_give_finite_figures_and_gradients(ppl):
