@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,8 @@ import common
 import numpy as np
 import spams
 from sklearn.decomposition import MiniBatchDictionaryLearning, sparse_encode
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import Lasso
 
 from ebmppl.datasets import load_patches
 
@@ -96,11 +99,12 @@ def encoders(
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--hosts", nargs="*", default=common.HOSTS)
-    options.add_argument("--no-sklearn", action="store_true")
+    options.add_argument("--quick", action="store_true", help="skip scikit-learn's learning")
     args = options.parse_args()
     train, test = load_patches()
+    warnings.simplefilter("ignore", ConvergenceWarning)  # the tables show how near each came
 
-    learned = list(learning(train, args.hosts, not args.no_sklearn))
+    learned = list(learning(train, args.hosts, not args.quick))
     scores = [objective(test, spams_codes(test, x[1]).toarray(), x[1]) for x in learned]
     common.print_table(
         ["Learning", "Seconds", "With compilation", "Held-out objective", "Over SPAMS's"],
@@ -117,10 +121,14 @@ def main() -> None:
         runs |= encoders(host, train, test, atoms)
     times = common.milliseconds({name: (run, 1) for name, run in runs.items()}, num_rounds=7)
     codes = {name: run(1) for name, run in runs.items()} | {"SPAMS": best}
-    if not args.no_sklearn:
+    descent = Lasso(PENALTY / 144, fit_intercept=False, precompute=atoms @ atoms.T, tol=0.01)
+    peers = {
+        "scikit-learn: sparse_encode": lambda: sparse_encode(test, atoms, alpha=PENALTY),
+        "scikit-learn: Lasso, tol=0.01": lambda: descent.fit(atoms.T, test.T).coef_,
+    }
+    for name, peer in peers.items():
         started = time.perf_counter()
-        codes["scikit-learn"] = sparse_encode(test, atoms, algorithm="lasso_cd", alpha=PENALTY)
-        times["scikit-learn"] = 1000 * (time.perf_counter() - started)
+        codes[name], times[name] = peer(), 1000 * (time.perf_counter() - started)
 
     def error(found: np.ndarray) -> float:
         return float(((found - best) ** 2).sum(1).mean())
@@ -140,7 +148,7 @@ def main() -> None:
             f"{times[name]:.1f}",
             speed,
             f"{excess:+.3%}",
-            f"{steps}{'+' * (steps == len(ladder))}",
+            f"{steps}+" if steps == len(ladder) else steps,
         )
 
     header = [

@@ -13,6 +13,7 @@ from ebmppl.errors import DivergenceError, EbmpplWarning
 from ebmppl.kernels.custom import Transition
 from ebmppl.partition.estimate import Estimate
 from ebmppl.ppl.fit import FitResult
+from ebmppl.ppl.pretraining import Stack
 
 __version__ = "0.1.0"
 
@@ -23,6 +24,7 @@ __all__ = [
     "FitResult",
     "Problem",
     "Report",
+    "Stack",
     "Transition",
     "compare_runs",
     "datasets",

@@ -101,6 +101,14 @@ def affine(x: Array, matrix: Array, bias: Array) -> Array:
     return x @ matrix + bias
 
 
+def convolve(x: Array, filters: Array, stride: int, transposed: bool) -> Array:
+    if not transposed:
+        return lax.conv_general_dilated(x, filters, (stride, stride), "VALID")
+    padding = [(side - 1, side - 1) for side in filters.shape[2:]]
+    adjoint = filters[..., ::-1, ::-1].swapaxes(0, 1)
+    return lax.conv_general_dilated(x, adjoint, (1, 1), padding, (stride, stride))
+
+
 def take(x: Array, index: Any, axis: int = -1) -> Array:
     place = (..., index) if axis == -1 else (*(slice(None),) * axis, index)
     return x.at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -58,6 +58,12 @@ class Backend(Protocol):
     def affine(self, x: Array, matrix: Array, bias: Array) -> Array:
         """x @ matrix + bias."""
 
+    def convolve(self, x: Array, filters: Array, stride: int, transposed: bool) -> Array:
+        """Correlate (rows, channels, height, width) with (filters, channels, height, width).
+
+        There is no padding. `transposed` takes the adjoint, from the maps to the images.
+        """
+
     def take(self, x: Array, index: Any, axis: int = -1) -> Array:
         """Entries along one axis. The index, which may be a NumPy array, must be in range."""
 

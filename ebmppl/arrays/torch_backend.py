@@ -99,6 +99,12 @@ def affine(x: Array, matrix: Array, bias: Array) -> Array:
     return torch.addmm(bias, x, matrix) if is_fusable else x @ matrix + bias
 
 
+def convolve(x: Array, filters: Array, stride: int, transposed: bool) -> Array:
+    if transposed:
+        return torch.nn.functional.conv_transpose2d(x, filters, stride=stride)
+    return torch.nn.functional.conv2d(x, filters, stride=stride)
+
+
 def take(x: Array, index: Any, axis: int = -1) -> Array:
     index = torch.as_tensor(index, device=x.device)
     if axis == -1:  # along the last axis, gather is several times as fast as index_select

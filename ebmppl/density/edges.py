@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmppl.arrays import Array, backend
+from ebmppl.density.operators import Operator
 
 _MAX_UNROLLED = 8
 
@@ -59,7 +60,7 @@ class Gather:
         return ops.take(ops.xp.concat(parts, axis=-1), self.order)
 
 
-class Pattern:
+class Pattern(Operator):
     """Where the entries of a sparse matrix lie. Entries that coincide add up.
 
     Patterns compare by content, so an equal one shares compiled code and cached tables.
@@ -79,11 +80,9 @@ class Pattern:
         return len(self.rows)
 
     def times(self, weights: Array, x: Array, transposed: bool = False) -> Array:
-        """x @ matrix, or x @ matrix.T."""
         return _product(self, transposed)(weights, x)
 
     def dense(self, weights: Array) -> Array:
-        """The matrix written out."""
         return _spread(self)(weights, backend(weights).xp.ones_like(weights[:1])).reshape(
             self.shape
         )

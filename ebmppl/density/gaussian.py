@@ -121,7 +121,7 @@ def _block(target: Target, a: Layer, b: Layer) -> Array:
         elif a is b and link.child == a.name:
             own = own + link.precision
         elif {link.parent, link.child} == {a.name, b.name}:
-            cross = link.weight * link.precision[..., None, :]
+            cross = link.matrix * link.precision[..., None, :]
             block = block - (cross if link.parent == a.name else cross.mT)
     free = _free(target, a)
     block = block * free[..., :, None] * _free(target, b)[..., None, :]

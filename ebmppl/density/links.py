@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 
 from ebmppl.arrays import Array, array_tree, backend, tree_map
 from ebmppl.density.families import HALF_LOG_TWO_PI, Bernoulli, Natural, Normal
+from ebmppl.density.operators import Operator, Stencil
 
 
-def driven(codes: Array, weight: Array, bias: Array) -> Array:
-    """codes @ weight + bias, where the weight may have batch axes of its own."""
+def driven(codes: Array, weight: Array, bias: Array, pattern: Operator | None) -> Array:
+    """codes @ weight + bias, where the weight may have structure, or batch axes of its own."""
+    if pattern is not None:
+        return pattern.times(weight, codes) + bias
     return (codes @ weight if weight.ndim == 2 else (codes[..., None] * weight).sum(-2)) + bias
 
 
@@ -29,6 +32,12 @@ class Link:
     scale: Array | None
     value: Array | None = None
     strength: Array | None = None
+    pattern: Stencil | None = field(default=None, metadata={"static": True})
+    """For a convolution, whose atoms are its filters."""
+
+    @property
+    def matrix(self) -> Array:
+        return self.weight if self.pattern is None else self.pattern.dense(self.weight)
 
     @property
     def is_normal(self) -> bool:
@@ -44,22 +53,36 @@ class Link:
         return per_unit if self.strength is None else self.strength[..., None] * per_unit
 
     def drive(self, parent: Array) -> Array:
-        return backend(parent).affine(parent, self.weight, self.bias)
+        if self.pattern is None:
+            return backend(parent).affine(parent, self.weight, self.bias)
+        return self._times(self.weight, parent) + self.bias
 
     def pulled_back(self, per_unit: Array) -> Array:
         """From the child's units to the parent's, through the transposed weight."""
-        return per_unit @ self.weight.mT
+        return self._times(self.weight, per_unit, transposed=True)
 
     def curvature(self, precision: Array) -> Array:
         """The diagonal of weight · diag(precision) · weight'."""
-        return precision @ (self.weight * self.weight).mT
+        return self._times(self.weight * self.weight, precision, transposed=True)
 
     def drive_variance(self, variance: Array) -> Array:
         """That of each unit's drive, when the parent's units vary independently."""
-        return variance @ (self.weight * self.weight)
+        return self._times(self.weight * self.weight, variance)
 
     def gram(self) -> Array:
-        return (self.weight * self.precision[..., None, :]) @ self.weight.mT
+        matrix = self.matrix
+        return (matrix * self.precision[..., None, :]) @ matrix.mT
+
+    def for_units(self, per_atom: Array) -> Array:
+        """Repeat each filter's figure wherever that filter is placed."""
+        if self.pattern is None:
+            return per_atom
+        return backend(per_atom).xp.repeat(per_atom, self.pattern.shape[0] // len(self.weight))
+
+    def _times(self, weight: Array, x: Array, transposed: bool = False) -> Array:
+        if self.pattern is None:
+            return x @ (weight.mT if transposed else weight)
+        return self.pattern.times(weight, x, transposed)
 
     def log_prob(self, drive: Array, x: Array) -> Array:
         """The term, for the child's value `x`."""

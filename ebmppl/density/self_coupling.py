@@ -23,7 +23,7 @@ def normal_form(layer: Layer, terms: Sequence[Coupling]) -> tuple[Layer, list[Co
     """
     term = terms[0] if len(terms) == 1 else _merged(layer, terms)
     ops, weight, pattern = backend(term.weight), term.weight, term.pattern
-    if pattern is None:
+    if not isinstance(pattern, Pattern):
         diagonal = ops.xp.linalg.diagonal(weight)
         couplings = [replace(term, weight=symmetrized(layer, weight))]
     else:
@@ -78,7 +78,7 @@ def _merged(layer: Layer, terms: Sequence[Coupling]) -> Coupling:
             "differs by row. Add their weights together, and couple it once."
         )
     weights = [t.weight if t.strength is None else t.strength * t.weight for t in terms]
-    patterns = [term.pattern for term in terms if term.pattern is not None]
+    patterns = [term.pattern for term in terms if isinstance(term.pattern, Pattern)]
     if len(patterns) < len(terms):
         pairs = zip(terms, weights, strict=True)
         matrices = [w if term.pattern is None else term.pattern.dense(w) for term, w in pairs]

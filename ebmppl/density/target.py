@@ -235,6 +235,10 @@ class Batch:
         return self.model.given(self.visible)
 
     @property
+    def hidden(self) -> list[Layer]:
+        return [layer for layer in self.model.layers if layer.name not in self.visible]
+
+    @property
     def rows(self) -> Shape:
         return np.broadcast_shapes(*(tuple(x.shape[:-1]) for x in self.visible.values()))
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ebmppl.arrays import Array, Key, Shape, array_tree, backend, tree_map
-from ebmppl.density.edges import Pattern
 from ebmppl.density.families import Family, Natural
+from ebmppl.density.operators import Operator
 from ebmppl.density.priors import Prior
 
 
@@ -111,17 +111,17 @@ class Coupling:
     """The term strength · left' weight right.
 
     `strength` is shaped like the batch, or None for 1. It carries the host's scale and mask, and
-    the temperature. With a `pattern`, `weight` holds the entries of a sparse matrix.
+    the temperature. With a `pattern`, `weight` holds the entries of a structured matrix.
 
     A layer's coupling to itself links only different groups. As a matrix S it is symmetric, and
-    as a pattern it lists each pair once; the term is ½ x'Sx, so that the field is Sx.
+    as an edge list it has each pair once; the term is ½ x'Sx, so that the field is Sx.
     """
 
     left: str = field(metadata={"static": True})
     right: str = field(metadata={"static": True})
     weight: Array
     strength: Array | None = None
-    pattern: Pattern | None = field(default=None, metadata={"static": True})
+    pattern: Operator | None = field(default=None, metadata={"static": True})
 
     @property
     def is_self(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, Shape, backend
 from ebmppl.density.colouring import Colouring, colouring
-from ebmppl.density.edges import Gather
+from ebmppl.density.edges import Gather, Pattern
 from ebmppl.density.target import total
 from ebmppl.density.terms import Coupling, Layer
 
@@ -36,7 +36,7 @@ def redraw(
     """
     if coupling is None:
         return choose(layer, key, tuple(x.shape[:-1])), None
-    if coupling.pattern is not None:
+    if isinstance(coupling.pattern, Pattern):
         plan = colouring(coupling.pattern, layer.family.group_size)
         is_sparse = layer.size**2 > _MAX_SPARSITY * len(coupling.pattern)
         if len(plan.colours) <= _MAX_COLOURS or is_sparse or coupling.weight.ndim > 1:

@@ -30,7 +30,7 @@ def redraw_parent(
         target = Target((layer,), (), ops.asarray(0, x), None, links)
         return gaussian.joint(target, (layer,)).sample(key, tuple(x.shape[:-1]))[layer.name]
     draw = _slabs if family.states is None else _by_listing
-    dictionaries = [link.weight.reshape((count, family.group_size, -1)) for link in links]
+    dictionaries = [link.matrix.reshape((count, family.group_size, -1)) for link in links]
 
     def visit(carry: tuple[Key, Any, list[Array]]) -> tuple[Any, Array]:
         (key, group_key), (_, i, drives) = ops.split(carry[0]), carry

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar
 
 from ebmppl.arrays import Array
 from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_sizes
-from ebmppl.ppl.host import Host, default_float
-from ebmppl.ppl.primitives import data_plate
+from ebmppl.models.parts import bias, bias_name, downwards, weight
+from ebmppl.models.rbm import RBM
+from ebmppl.ppl.guide import Guide
+from ebmppl.ppl.guides import AmortizedGuide
+from ebmppl.ppl.host import Host, Params
+from ebmppl.ppl.pretraining import Options, Stackable
+from ebmppl.ppl.primitives import couple, data_plate
 
 
 @dataclass(frozen=True)
@@ -32,17 +38,57 @@ class SigmoidBeliefNet:
 
     def __call__(self, v: Array | None = None) -> None:
         host, top = self.host, len(self.layer_sizes) - 1
-        c = host.param(f"c{top}", host.ops.xp.zeros(self.layer_sizes[top]))
+        c = bias(host, f"c{top}", self.layer_sizes[top])
         with data_plate(host, v):
             downwards(host, host.layer(f"h{top}", Bernoulli(), c), self.layer_sizes, v)
 
 
-def downwards(host: Host, x: Array, sizes: Sequence[int], v: Array | None) -> None:
-    """Declare the layers below `x`, which is the last of `sizes`."""
-    like = default_float(host)
-    for level in reversed(range(len(sizes) - 1)):
-        shape = sizes[level + 1], sizes[level]
-        D = host.param(f"D{level + 1}", lambda key, s=shape: 0.01 * host.ops.normal(key, s, like))  # type: ignore[misc]
-        bias = host.param(f"c{level}" if level else "b", host.ops.xp.zeros(sizes[level]))
-        units = host.our_dist.LinearBernoulli(x, D, bias)
-        x = host.sample(f"h{level}" if level else "v", units, obs=None if level else v)
+@dataclass(frozen=True)
+class DBN(Stackable):
+    """A deep belief network (Hinton, Osindero and Teh 2006): an RBM above a sigmoid belief net.
+
+    `layer_sizes` runs from the visible layer up, and the last two layers are the RBM.
+    `ebm.pretrain(model, data)` trains it greedily, and gives it a recognition network; `WakeSleep`
+    fine-tunes both. `BlockGibbs` samples the RBM, and draws the rest from the top down.
+
+    Sites: "v", and "h1", "h2" and so on above it.
+    Params: the RBM's weight "W", and otherwise as for `SigmoidBeliefNet`.
+    """
+
+    host: ClassVar[Host]
+    layer_sizes: Sequence[int]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layer_sizes", check_sizes("layer_sizes", self.layer_sizes, 3))
+
+    def __call__(self, v: Array | None = None) -> None:
+        host, sizes, top = self.host, self.layer_sizes, len(self.layer_sizes) - 1
+        with data_plate(host, v):
+            upper, lower = (
+                host.layer(f"h{k}", Bernoulli(), bias(host, f"c{k}", sizes[k]))
+                for k in (top, top - 1)
+            )
+            couple(host, "top", lower, weight(host, "W", *sizes[-2:]), upper)
+            downwards(host, lower, sizes[:-1], v)
+
+    def _learners(self) -> list[Options]:
+        return [{"model": RBM._on(self.host)(*pair)} for pair in pairwise(self.layer_sizes)]
+
+    def _warm_start(self, learned: list[Params]) -> Params:
+        """An RBM that is wide enough starts as the one below it upside down, so the bound starts at
+        that one's likelihood."""
+        level, xp = len(learned), self.host.ops.xp
+        if not level or (spare := self.layer_sizes[level + 1] - self.layer_sizes[level - 1]) < 0:
+            return {}
+        W, b, c = (learned[-1][name] for name in "Wbc")
+        noise = 0.01 * self.host.ops.normal(self.host.ops.key(level), (len(c), spare), c)
+        return {"W": xp.concat([W.mT, noise], axis=1), "b": c, "c": xp.concat([b, 0 * noise[0]])}
+
+    def _stacked(self, learned: list[Params]) -> tuple[Params, Guide]:
+        params = {"W": learned[-1]["W"], f"c{len(learned)}": learned[-1]["c"]}
+        params |= {bias_name(level): rbm["b"] for level, rbm in enumerate(learned)}
+        recognition = {}
+        for level, rbm in enumerate(learned[:-1], start=1):
+            params[f"D{level}"] = rbm["W"].mT
+            recognition |= {f"h{level}.weight": rbm["W"], f"h{level}.bias": rbm["c"]}
+        return params, AmortizedGuide._on(self.host)(self, "layerwise")._rebound(self, recognition)

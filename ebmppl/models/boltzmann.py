@@ -8,7 +8,8 @@ from typing import ClassVar
 from ebmppl.arrays import Array
 from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_count
-from ebmppl.ppl.host import Host, default_float
+from ebmppl.models import parts
+from ebmppl.ppl.host import Host
 from ebmppl.ppl.primitives import couple, data_plate
 
 
@@ -32,13 +33,12 @@ class BoltzmannMachine:
         check_count("num_hidden", self.num_hidden, minimum=0)
 
     def __call__(self, v: Array | None = None) -> None:
-        host, like = self.host, default_float(self.host)
-        shape = (self.num_visible, self.num_hidden)
+        host = self.host
         with data_plate(host, v):
             v = self._layer("v", "b", "L", self.num_visible, v)
             if self.num_hidden:
                 h = self._layer("h", "c", "J", self.num_hidden, None)
-                W = host.param("W", lambda key: 0.01 * host.ops.normal(key, shape, like))
+                W = parts.weight(host, "W", self.num_visible, self.num_hidden)
                 couple(host, "vh", v, W, h)
 
     def _layer(self, site: str, bias: str, weight: str, size: int, obs: Array | None) -> Array:

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 from ebmppl.arrays import Array
 from ebmppl.errors import check_count
-from ebmppl.ppl.host import Host, default_float
+from ebmppl.models.parts import weight
+from ebmppl.ppl.host import Host
 from ebmppl.ppl.primitives import data_plate
 
 
@@ -23,8 +24,8 @@ class _FactorModel(ABC):
         check_count("num_factors", self.num_factors)
 
     def __call__(self, v: Array | None = None) -> None:
-        host, xp, shape = self.host, self.host.ops.xp, (self.num_factors, self.num_visible)
-        D = host.param("D", lambda key: 0.1 * host.ops.normal(key, shape, default_float(host)))
+        host, xp = self.host, self.host.ops.xp
+        D = weight(host, "D", self.num_factors, self.num_visible, scale=0.1)
         b = host.param("b", xp.zeros(self.num_visible))
         noise = self._noise_scale()
         with data_plate(host, v):

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from ebmppl.arrays import Array
 from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_count
-from ebmppl.ppl.host import Host, default_float
+from ebmppl.models.parts import bias, weight
+from ebmppl.ppl.host import Hosted
 from ebmppl.ppl.primitives import couple, data_plate
 
 
 @dataclass(frozen=True)
-class RBM:
+class RBM(Hosted):
     """A binary restricted Boltzmann machine (Smolensky 1986): p(v, h) ∝ exp(v'Wh + b'v + c'h).
 
     Call it with rows `v` of shape (rows, num_visible), or with nothing to leave `v` free.
@@ -23,7 +23,6 @@ class RBM:
     "b" (num_visible,) and "c" (num_hidden,), which start at 0.
     """
 
-    host: ClassVar[Host]
     num_visible: int
     num_hidden: int
 
@@ -32,11 +31,9 @@ class RBM:
         check_count("num_hidden", self.num_hidden)
 
     def __call__(self, v: Array | None = None) -> None:
-        host, like = self.host, default_float(self.host)
-        shape = (self.num_visible, self.num_hidden)
-        W = host.param("W", lambda key: 0.01 * host.ops.normal(key, shape, like))
-        b = host.param("b", host.ops.xp.zeros(self.num_visible))
-        c = host.param("c", host.ops.xp.zeros(self.num_hidden))
+        host = self.host
+        W = weight(host, "W", self.num_visible, self.num_hidden)
+        b, c = bias(host, "b", self.num_visible), bias(host, "c", self.num_hidden)
         with data_plate(host, v):
             v = host.layer("v", Bernoulli(), b, obs=v)
             h = host.layer("h", Bernoulli(), c)

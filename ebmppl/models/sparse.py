@@ -6,9 +6,10 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from ebmppl.arrays import Array, Key
+from ebmppl.arrays import Array
 from ebmppl.errors import check_choice, check_count, check_fraction, check_positive
-from ebmppl.ppl.host import Host, default_float
+from ebmppl.models.parts import dictionary
+from ebmppl.ppl.host import Host
 from ebmppl.ppl.primitives import data_plate
 
 
@@ -108,11 +109,3 @@ class SpikeSlabSparseCoding:
         with data_plate(host, v):
             h = host.sample("h", host.our_dist.SpikeAndSlab(logits, loc, scale).to_event(1))
             host.sample("v", host.our_dist.LinearNormal(h, D, noise, b), obs=v)
-
-
-def dictionary(host: Host, *shape: int) -> Array:
-    def random_atoms(key: Key) -> Array:
-        atoms = host.ops.normal(key, shape, default_float(host))
-        return atoms / host.ops.xp.linalg.vector_norm(atoms, axis=-1, keepdims=True)
-
-    return host.param("D", random_atoms, host.our_dist.unit_norm)

@@ -8,19 +8,29 @@ except ModuleNotFoundError as error:
     ) from error
 
 from ebmppl.numpyro import models
-from ebmppl.numpyro.directed import (
+from ebmppl.numpyro.distributions import (
     GroupLaplace,
     LinearBernoulli,
     LinearNormal,
+    OneHot,
     SpikeAndSlab,
+    Spin,
     unit_norm,
 )
-from ebmppl.numpyro.distributions import OneHot, Spin
-from ebmppl.numpyro.guides import AmortizedGuide, LISTAGuide, MAPGuide, MeanFieldGuide, PSDGuide
+from ebmppl.numpyro.guides import (
+    AmortizedGuide,
+    AutoencoderGuide,
+    LinearProbe,
+    LISTAGuide,
+    MAPGuide,
+    MeanFieldGuide,
+    PSDGuide,
+)
 from ebmppl.numpyro.host import HOST as _HOST
 from ebmppl.numpyro.kernels import (
     BlockGibbs,
     CustomKernel,
+    DenoisingChain,
     DiscreteLangevin,
     FastWeights,
     GibbsWithGradients,
@@ -42,15 +52,19 @@ from ebmppl.ppl import codes as _codes
 from ebmppl.ppl import explain as _explain
 from ebmppl.ppl import fit as _fit
 from ebmppl.ppl import freezing as _freezing
+from ebmppl.ppl import pretraining as _pretraining
 from ebmppl.ppl import primitives as _primitives
 from ebmppl.ppl import run_chains as _run_chains
 from ebmppl.ppl import scoring as _scoring
+from ebmppl.ppl import unrolling as _unrolling
+from ebmppl.ppl.convolution import Convolution
 from ebmppl.ppl.edge_list import EdgeList
 from ebmppl.ppl.host import bind as _bind
 
 couple = _bind(_HOST, _primitives.couple)
 data_plate = _bind(_HOST, _primitives.data_plate)
 reshape = _bind(_HOST, _primitives.reshape)
+transpose = _bind(_HOST, _primitives.transpose)
 clamp = _bind(_HOST, _binding.clamp)
 with_params = _bind(_HOST, _binding.with_params)
 freeze = _bind(_HOST, _freezing.freeze)
@@ -58,6 +72,8 @@ explain = _bind(_HOST, _explain.explain)
 run_chains = _bind(_HOST, _run_chains.run_chains)
 binarize = _bind(_HOST, _binarize.binarize)
 fit = _bind(_HOST, _fit.fit)
+pretrain = _bind(_HOST, _pretraining.pretrain)
+unroll = _bind(_HOST, _unrolling.unroll)
 encode = _bind(_HOST, _codes.encode)
 decode = _bind(_HOST, _codes.decode)
 amortization_gap = _bind(_HOST, _codes.amortization_gap)
@@ -68,9 +84,12 @@ log_likelihood = _bind(_HOST, _scoring.log_likelihood)
 __all__ = [
     "MLP",
     "AmortizedGuide",
+    "AutoencoderGuide",
     "BlockGibbs",
     "ContrastiveDivergence",
+    "Convolution",
     "CustomKernel",
+    "DenoisingChain",
     "DiscreteLangevin",
     "EdgeList",
     "ExactLikelihood",
@@ -82,6 +101,7 @@ __all__ = [
     "LISTAGuide",
     "LinearBernoulli",
     "LinearNormal",
+    "LinearProbe",
     "MAPGuide",
     "MeanFieldGuide",
     "OneHot",
@@ -106,8 +126,11 @@ __all__ = [
     "log_likelihood",
     "log_partition",
     "models",
+    "pretrain",
     "reshape",
     "run_chains",
+    "transpose",
     "unit_norm",
+    "unroll",
     "with_params",
 ]

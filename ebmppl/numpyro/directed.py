@@ -67,6 +67,7 @@ class LinearNormal(shared.LinearNormal, _Portable):
     __doc__ = shared.LinearNormal.__doc__
     arg_constraints: ClassVar[dict[str, Any]] = {"scale": constraints.positive}
     pytree_data_fields = ("codes", "weight", "bias", "scale")
+    pytree_aux_fields = ("pattern",)
     support = constraints.real_vector
     reparametrized_params: ClassVar[list[str]] = ["scale"]
 
@@ -88,6 +89,7 @@ class LinearBernoulli(shared.LinearBernoulli, _Portable):
     __doc__ = shared.LinearBernoulli.__doc__
     arg_constraints: ClassVar[dict[str, Any]] = {"bias": constraints.real}
     pytree_data_fields = ("codes", "weight", "bias")
+    pytree_aux_fields = ("pattern",)
     support = constraints.independent(constraints.boolean, 1)
 
     def __init__(

@@ -12,7 +12,24 @@ from numpyro.distributions.util import validate_sample
 from ebmppl.arrays import Array, Key, Shape
 from ebmppl.density import families
 from ebmppl.density.families import Natural
+from ebmppl.numpyro.directed import (
+    GroupLaplace,
+    LinearBernoulli,
+    LinearNormal,
+    SpikeAndSlab,
+    unit_norm,
+)
 from ebmppl.numpyro.supports import InFamily
+
+__all__ = [
+    "GroupLaplace",
+    "LinearBernoulli",
+    "LinearNormal",
+    "OneHot",
+    "SpikeAndSlab",
+    "Spin",
+    "unit_norm",
+]
 
 
 class Spin(Distribution):

@@ -1,7 +1,7 @@
-"""The guides on NumPyro."""
+"""The guides, and the probe of their codes, on NumPyro."""
 
 from ebmppl.numpyro.host import HOST
-from ebmppl.ppl import guides
+from ebmppl.ppl import guides, probe
 
 
 class MAPGuide(guides.MAPGuide):
@@ -26,4 +26,14 @@ class LISTAGuide(guides.LISTAGuide):
 
 class AmortizedGuide(guides.AmortizedGuide):
     __doc__ = guides.AmortizedGuide.__doc__
+    host = HOST
+
+
+class AutoencoderGuide(guides.AutoencoderGuide):
+    __doc__ = guides.AutoencoderGuide.__doc__
+    host = HOST
+
+
+class LinearProbe(probe.LinearProbe):
+    __doc__ = probe.LinearProbe.__doc__
     host = HOST

@@ -16,9 +16,10 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 
 from ebmppl.arrays import Array, Backend, Key, Shape, jax_backend
 from ebmppl.density.families import Bernoulli, Family
-from ebmppl.numpyro import directed, messages, networks
+from ebmppl.numpyro import distributions, messages, networks
 from ebmppl.numpyro.optimizers import NumPyroOptimizer
 from ebmppl.posteriors.networks import Network
+from ebmppl.posteriors.stages import Unrolled
 from ebmppl.ppl.codecs import Index
 from ebmppl.ppl.host import UNTRACEABLE, Description, Hook, Host, Message, Optimizer
 
@@ -42,7 +43,7 @@ class NumPyroHost:
 
     @property
     def our_dist(self) -> Any:
-        return directed
+        return distributions
 
     def param(
         self, name: str, init: Array | Callable[[Key], Array], constraint: Any = None
@@ -167,6 +168,9 @@ class NumPyroHost:
 
     def network(self, module: Any) -> Network | None:
         return networks.network(module)
+
+    def module(self, network: Unrolled) -> Any:
+        return network
 
     def optimizer(self, optimizer: Any) -> Optimizer:
         return NumPyroOptimizer(optimizer)

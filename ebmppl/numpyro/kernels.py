@@ -14,7 +14,7 @@ from numpyro.util import is_prng_key
 from ebmppl.arrays import Array, Key
 from ebmppl.kernels.base import Info
 from ebmppl.numpyro.host import HOST
-from ebmppl.ppl import driven_samplers, samplers, sweep_samplers, tempered_samplers
+from ebmppl.ppl import denoising_chain, driven_samplers, samplers, sweep_samplers, tempered_samplers
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.host import Model
 from ebmppl.ppl.reader import Call
@@ -152,3 +152,7 @@ class FastWeights(driven_samplers.FastWeights, NumPyroSampler):
 
 class Herding(driven_samplers.Herding, NumPyroSampler):
     __doc__ = driven_samplers.Herding.__doc__
+
+
+class DenoisingChain(denoising_chain.DenoisingChain, NumPyroSampler):
+    __doc__ = denoising_chain.DenoisingChain.__doc__

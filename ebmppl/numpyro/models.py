@@ -1,12 +1,29 @@
 """Ready-made models on NumPyro."""
 
-from ebmppl.models import belief, boltzmann, lattices, linear, rbm, sparse
+from ebmppl.models import (
+    belief,
+    boltzmann,
+    convolutional,
+    dbm,
+    feedforward,
+    lattices,
+    linear,
+    rbm,
+    sparse,
+)
 from ebmppl.numpyro.host import HOST
 
 __all__ = [
+    "DBM",
+    "DBN",
     "ICA",
     "RBM",
     "BoltzmannMachine",
+    "Classifier",
+    "ConvolutionalDBN",
+    "ConvolutionalRBM",
+    "ConvolutionalSparseCoding",
+    "Decoder",
     "FactorAnalysis",
     "Ising",
     "Potts",
@@ -64,4 +81,39 @@ class ICA(linear.ICA):
 
 class SigmoidBeliefNet(belief.SigmoidBeliefNet):
     __doc__ = belief.SigmoidBeliefNet.__doc__
+    host = HOST
+
+
+class DBM(dbm.DBM):
+    __doc__ = dbm.DBM.__doc__
+    host = HOST
+
+
+class DBN(belief.DBN):
+    __doc__ = belief.DBN.__doc__
+    host = HOST
+
+
+class ConvolutionalRBM(convolutional.ConvolutionalRBM):
+    __doc__ = convolutional.ConvolutionalRBM.__doc__
+    host = HOST
+
+
+class ConvolutionalDBN(convolutional.ConvolutionalDBN):
+    __doc__ = convolutional.ConvolutionalDBN.__doc__
+    host = HOST
+
+
+class ConvolutionalSparseCoding(convolutional.ConvolutionalSparseCoding):
+    __doc__ = convolutional.ConvolutionalSparseCoding.__doc__
+    host = HOST
+
+
+class Decoder(feedforward.Decoder):
+    __doc__ = feedforward.Decoder.__doc__
+    host = HOST
+
+
+class Classifier(feedforward.Classifier):
+    __doc__ = feedforward.Classifier.__doc__
     host = HOST

@@ -37,7 +37,7 @@ class ContrastiveDivergence(Objective):
         self, key: Key, batch: Batch, phase: Phase, state: None
     ) -> tuple[Array, Any]:
         draw_key, key = backend(key).split(key)
-        chains = self.chains_from(key, batch, phase.drawn(draw_key, batch))
+        chains = self.chains_from(key, batch, phase.drawn(draw_key))
         return fantasy_log_mass(batch, chains), None
 
     def chains_from(self, key: Key, batch: Batch, hidden: Values) -> Values:

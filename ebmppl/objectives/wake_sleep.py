@@ -1,4 +1,4 @@
-"""Wake-sleep (Hinton, Dayan, Frey and Neal 1995)."""
+"""Wake-sleep (Hinton, Dayan, Frey and Neal 1995), and up-down (Hinton, Osindero and Teh 2006)."""
 
 from __future__ import annotations
 
@@ -8,32 +8,37 @@ from itertools import takewhile
 from typing import Any
 
 from ebmppl.arrays import Array, Key, backend, detached
-from ebmppl.density.target import Batch, total
+from ebmppl.density.target import Batch, Values, total
 from ebmppl.errors import quoted
-from ebmppl.objectives.base import Objective, Step
-from ebmppl.posteriors.amortized import Amortized, log_probs, log_weights
+from ebmppl.kernels.sweeps import BlockGibbs
+from ebmppl.objectives.base import Objective, Step, fantasy_log_mass
+from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
+from ebmppl.posteriors.amortized import Recognition, log_probs, log_weight
 from ebmppl.posteriors.base import Guided, Inference, Phase
-from ebmppl.posteriors.factors import means_of
 
 
 @dataclass(frozen=True)
 class WakeSleep(Objective):
-    """The model learns from the guide's draws given the data, and the guide from the model's."""
+    """The model learns from the guide's draws given the data, and the guide from the model's.
+
+    An undirected top is trained by contrastive divergence, and its chains begin the dreams.
+    """
 
     num_samples: int
+    num_steps: int
 
     def check(self, batch: Batch, inference: Inference) -> None:
-        if not isinstance(inference, Amortized) or inference.num_refinements:
+        if not isinstance(inference, Recognition) or inference.num_refinements:
             raise ValueError(
                 "WakeSleep trains a recognition network, so it needs ebm.AmortizedGuide(model), "
                 "with no refinements: under SVI, as objective.guide(guide)."
             )
-        if batch.log_z is None:
+        if not batch.visible.keys().isdisjoint(batch.core.names):
             raise ValueError(
-                "WakeSleep draws from the model from the top down, but this one has couplings, "
-                "factors or scaled sites. Use PersistentCD or ExactLikelihood."
+                "WakeSleep draws the visible layers from the top down, but here they have "
+                "couplings, factors or a scale. Use PersistentCD or ExactLikelihood."
             )
-        if (rest := batch.model.remainder) is not None:
+        if batch.log_z is not None and (rest := batch.model.remainder) is not None:
             earlier = takewhile(lambda x: x.name not in rest.children, batch.model.layers)
             roots = [x.name for x in earlier if x.prior is not None or not x.is_bare]
             if unfit := [name for name in rest.sites if name not in roots]:
@@ -43,21 +48,30 @@ class WakeSleep(Objective):
                 )
 
     def step(self, key: Key, batch: Batch, guide: Guided, state: None) -> Step:
-        assert isinstance(guide.inference, Amortized)
+        assert isinstance(guide.inference, Recognition)
         ops, network = backend(key), guide.inference
-        wake_key, sleep_key = ops.split(key)
-        factors = detached(network.proposed(batch, guide.weights))
-        shape = (self.num_samples, *batch.rows)
-        log_joint, log_q = log_weights(wake_key, batch.posterior, factors, shape)
+        wake_key, top_key, sleep_key = ops.split(key, 3)
+        sampler = network.sampler(batch, detached(guide.weights))
+        values, factors = detached(sampler(wake_key, (self.num_samples, *batch.rows)))
         # With several draws, this weighs them as Bornschein and Bengio (2015) do.
-        wake = ops.logsumexp(log_joint - log_q, 0) - math.log(self.num_samples)
+        weights = log_weight(batch.posterior, values, factors)
+        wake = ops.logsumexp(weights, 0) - math.log(self.num_samples)
 
-        dream = detached(batch.model).drawn_down(sleep_key, {}, batch.rows)
+        codes = {name: x[0] for name, x in values.items()}
+        log_z, top = self.negative_phase(top_key, batch, Phase(wake, codes), None)
+        dream = detached(batch.model).drawn_down(sleep_key, top, batch.rows)
         seen = replace(batch, visible={name: dream[name] for name in batch.visible})
-        sleep = total(log_probs(network.proposed(seen, guide.weights), dream))
-        return Step(batch.log_z - wake - (sleep - detached(sleep)), None, means_of(factors))
+        guesses = network.walk(seen, guide.weights, lambda name, factor: dream[name])
+        sleep = total(log_probs(guesses, dream))
+        return Step(log_z - wake - (sleep - detached(sleep)), None, codes)
 
     def negative_phase(
-        self, key: Key, batch: Batch, phase: Phase, state: None
-    ) -> tuple[Array, Any]:
-        return batch.log_z, None
+        self, key: Key, batch: Batch, phase: Phase, state: Any
+    ) -> tuple[Array, Values]:
+        """In place of a state, the ends of the top's chains."""
+        if not batch.core.layers:
+            return batch.core.offset, {}
+        top = ContrastiveDivergence(BlockGibbs(), self.num_steps).chains_from(
+            key, batch, phase.means
+        )
+        return fantasy_log_mass(batch, top), top

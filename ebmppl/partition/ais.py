@@ -50,11 +50,13 @@ def anneal(
     num_chains: int,
     betas: np.ndarray,
     report: Callable[[int], object],
+    start: Values | None = None,
 ) -> Weights:
     """Weights whose mean is an unbiased estimate of the total mass of `target`.
 
     `reference` must be normalized and have no couplings. `report` is called with the number of
-    rungs climbed since its last call.
+    rungs climbed since its last call. From a `start` at the target, and with `betas` that fall, the
+    weights estimate the inverse of that mass instead.
     """
     ops = backend(key)
     key, start_key, pilot_key = ops.split(key, 3)
@@ -62,8 +64,9 @@ def anneal(
     summed = heaviest_independent_set(target, {x.name: x.size for x in target.layers})
     kept = tuple(name for name in target.names if name not in summed)
     # Step sizes come from chains of their own: tuning on the runs themselves would bias them.
-    tuning = _pilot(pilot_key, target, batch_shape).tuning if target.non_conjugate else {}
-    state = ChainState(_draw(start_key, reference, kept, batch_shape), tuning)
+    tuning = pilot(pilot_key, target, batch_shape).tuning if target.non_conjugate else {}
+    start = start or _draw(start_key, reference, batch_shape)
+    state = ChainState({name: start[name] for name in kept}, tuning)
     log_weights = np.zeros(batch_shape)
     for done in range(0, len(betas) - 1, _CHUNK_RUNGS):
         count = min(_CHUNK_RUNGS, len(betas) - 1 - done)
@@ -78,19 +81,20 @@ def pilot_moments(key: Key, target: Target, batch_shape: Shape) -> dict[str, Mom
     """The moments, over the first axis, of Gibbs chains after a short run on `target`."""
     if not target.layers:
         return {}
-    values = _pilot(key, target, batch_shape).values
+    values = pilot(key, target, batch_shape).values
     return {name: Moments.of(target.ops.to_numpy(x)) for name, x in values.items()}
 
 
-def _pilot(key: Key, target: Target, batch_shape: Shape) -> ChainState:
+def pilot(key: Key, target: Target, batch_shape: Shape) -> ChainState:
+    """Gibbs chains after a short run."""
     key, start_key = backend(key).split(key)
     state = compiled_start(start_key, target, BlockGibbs(), batch_shape, {})
     return compiled_advance(key, target, BlockGibbs(), state, _PILOT_SWEEPS, tune=True)[1]
 
 
-@compiled("names", "batch_shape")
-def _draw(key: Key, target: Target, names: tuple[str, ...], batch_shape: Shape) -> Values:
-    return {name: x for name, x in target.sample(key, batch_shape).items() if name in names}
+@compiled("batch_shape")
+def _draw(key: Key, target: Target, batch_shape: Shape) -> Values:
+    return target.sample(key, batch_shape)
 
 
 @compiled("batch_shape")

@@ -14,9 +14,8 @@ from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
 from ebmppl.partition.methods import Settings, annealed, summarized
 from ebmppl.posteriors import bound
-from ebmppl.posteriors.amortized import log_weights
+from ebmppl.posteriors.amortized import log_weight
 from ebmppl.posteriors.base import Guided, VariationalInference
-from ebmppl.posteriors.mean_field import MeanField
 
 _LADDER_POWER = 4
 """A posterior narrows fastest near the prior, so the rungs crowd there."""
@@ -42,8 +41,8 @@ def guided_bound(batches: Iterable[Batch], guide: Guided, settings: Settings) ->
     key, ops, values, stderrs = settings.key, backend(settings.key), [], []
     for batch in batches:
         key, block_key = ops.split(key)
-        is_analytic = isinstance(guide.inference, MeanField) or bound.is_elbo(batch.posterior)
-        if settings.method == "variational" and is_analytic:
+        assert isinstance(guide.inference, VariationalInference)
+        if settings.method == "variational" and guide.inference.is_analytic(batch.posterior):
             values.append(ops.to_numpy(_analytic(batch, guide)))
             stderrs.append(0 * values[-1])
             continue
@@ -69,11 +68,10 @@ def _analytic(batch: Batch, guide: Guided) -> Array:
 @compiled("count")
 def _sampled(key: Key, batch: Batch, guide: Guided, count: int) -> Array:
     assert isinstance(guide.inference, VariationalInference)
-    posterior, factors = batch.posterior, guide.inference.factors(batch, guide.weights)
+    posterior, sampler = batch.posterior, guide.inference.sampler(batch, guide.weights)
 
     def one(key: Key) -> tuple[Key, Array]:
         key, draw_key = backend(key).split(key)
-        log_joint, log_q = log_weights(draw_key, posterior, factors, batch.rows)
-        return key, log_joint - log_q
+        return key, log_weight(posterior, *sampler(draw_key, batch.rows))
 
     return backend(key).scan(one, key, count)[1]

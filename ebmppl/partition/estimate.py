@@ -15,8 +15,8 @@ class Estimate:
         value: the figure; the mean over the rows, where there are any.
         stderr: its Monte Carlo standard error, 0 when exact. It says nothing of how the figure
             would vary with other data.
-        method: "exact", "ais", "importance" or "variational". A bound whose log Z needed AIS too
-            has "+ais" after its own method.
+        method: "exact", "ais", "raise", "importance" or "variational". A bound whose log Z was
+            estimated too names both, as in "variational+ais".
         is_bound: whether the unnormalized term is only a lower bound; a sampled one is low on
             average. Either way, AIS tends to put log Z low, which flatters a likelihood.
         per_row: the figure for each row, or None for a log Z that all rows share.

@@ -46,7 +46,7 @@ class Settings:
         """Whether `target` will be summed exactly. Raises if that is asked for, but too costly."""
         if self.method == "exact":
             exact.check_feasible(target, "An exact log Z", 'Use method="ais".')
-        return self.method != "ais" and exact.plan(target).is_feasible
+        return self.method in ("auto", "exact") and exact.plan(target).is_feasible
 
 
 def estimate_log_mass(
@@ -59,7 +59,7 @@ def estimate_log_mass(
         return summarized(log_masses, 0.0, "exact", like)
 
     def reference(key: Key, target: Target) -> Target:
-        if data is None:
+        if data is None or target.names != data()[0].model.names:
             shape = (min(int(settings.num_chains), _MAX_PILOT_CHAINS), *target.batch_shape)
             return matched_reference(target, ais.pilot_moments(key, target, shape))
         batch, visible = data()
@@ -67,9 +67,47 @@ def estimate_log_mass(
             target, visible | ais.pilot_moments(key, batch.posterior, batch.rows)
         )
 
-    weights = annealed(blocks, settings, reference, np.linspace(0, 1, settings.num_temperatures))
+    betas = np.linspace(0, 1, settings.num_temperatures)
+    if settings.method == "raise":
+        return _reversed(blocks[0], settings, reference, betas, data)
+    weights = annealed(blocks, settings, reference, betas)
     _warn_if_uneven(weights)
     return summarized(weights.log_mean, weights.stderr, "ais", like)
+
+
+def _reversed(
+    target: Target,
+    settings: Settings,
+    reference: Callable[[Key, Target], Target],
+    betas: np.ndarray,
+    data: DataSummary | None,
+) -> Estimate:
+    """Reverse AIS (Burda, Grosse and Salakhutdinov 2015): melt rows of the data, one run each.
+
+    Each weight is unbiased for a row's probability under the annealing chain, over its unnormalized
+    one. So the mean of their logs tends to put log Z high.
+    """
+    if data is None:
+        raise ValueError(
+            "Reverse AIS starts from rows of the data, and needs one log Z for all of them. Pass "
+            'data that have no covariates, or use method="ais".'
+        )
+    ops, count, batch = target.ops, int(settings.num_chains), data()[0]
+    pilot_key, start_key, key = ops.split(settings.key, 3)
+    rows = np.arange(count) * batch.rows[0] // count
+    visible = {name: ops.take(x, rows, axis=0) for name, x in batch.visible.items()}
+    posterior = batch.model.given(visible)
+    start = visible | (ais.pilot(start_key, posterior, (count,)).values if posterior.layers else {})
+    with _progress(len(betas), settings) as bar:
+        ladder = np.append(1, betas[::-1])  # a first step at the target itself
+        log = ais.anneal(
+            key, reference(pilot_key, target), target, count, ladder, bar.update, start
+        ).log
+    return summarized(-log.mean(0), log.std(ddof=1) / count**0.5, "raise", target.offset)
+
+
+def _progress(num_steps: int, settings: Settings) -> Any:
+    return tqdm(total=num_steps, desc="anneal", unit="step", disable=not settings.progress_bar)
 
 
 def summarized(
@@ -90,8 +128,7 @@ def annealed(
     """AIS on each of the `blocks`, from its own `reference`."""
     key, num_chains, parts = settings.key, int(settings.num_chains), []
     targets = [part for block in blocks for part in _parts(block, num_chains)]
-    steps = len(targets) * (len(betas) - 1)
-    with tqdm(total=steps, desc="anneal", unit="step", disable=not settings.progress_bar) as bar:
+    with _progress(len(targets) * (len(betas) - 1), settings) as bar:
         for target in targets:
             key, pilot_key, run_key = backend(key).split(key, 3)
             start = reference(pilot_key, target)

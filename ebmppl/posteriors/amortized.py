@@ -1,53 +1,58 @@
-"""A network from the visible layers to the factors of the hidden ones."""
+"""Recognition networks: from the visible layers to the factors of the hidden ones."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ebmppl.arrays import Array, Key, Shape, detached
+from ebmppl.arrays import Array, Key, Shape, backend, detached
 from ebmppl.density import exact
 from ebmppl.density.families import Normal
+from ebmppl.density.graph import heaviest_independent_set
 from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Batch, Target, Values, total
 from ebmppl.density.terms import Layer
+from ebmppl.errors import quoted
 from ebmppl.posteriors import bound, mean_field, outputs
-from ebmppl.posteriors.base import Codes, Phase, VariationalInference, Weights, clamp_obstacle
-from ebmppl.posteriors.factors import Factors, Gaussian, draw, means_of
-from ebmppl.posteriors.networks import Network
+from ebmppl.posteriors.base import (
+    Codes,
+    Phase,
+    Sampler,
+    VariationalInference,
+    Weights,
+    clamp_obstacle,
+)
+from ebmppl.posteriors.factors import Factor, Factors, draw, factor_of, means_of
+from ebmppl.posteriors.networks import MLP, Network, visible_inputs
 from ebmppl.posteriors.settling import Budget
 
 _DISCRETE_DRAWS = 4
 
 
 @dataclass(frozen=True)
-class Amortized(VariationalInference):
-    network: Network
+class Recognition(VariationalInference):
     num_samples: int | None
     num_refinements: int
+
+    @abstractmethod
+    def walk(
+        self, batch: Batch, weights: Weights, value_of: Callable[[str, Factor], Array]
+    ) -> Factors:
+        """The network's factors, each given the values that `value_of` chose for those before it."""
 
     def obstacle(self, posterior: Target) -> str | None:
         for layer in posterior.layers:
             if isinstance(layer.prior, Exponential):
                 return bound.obstacle(Target((layer,), (), posterior.offset))
-        has_jumps = any(not isinstance(layer.family, Normal) for layer in posterior.layers)
-        if self.num_samples == 1 and has_jumps and not bound.is_elbo(posterior):
+        if self.num_samples == 1 and _has_jumps(posterior) and not self.is_analytic(posterior):
             return "the gradient for discrete units compares draws. Set num_samples to 2 or more."
-        if self.num_refinements and (found := bound.obstacle(posterior)):
-            return (
-                f"mean field refines it, and {found.rsplit(' Use ', 1)[0]} Set num_refinements=0."
-            )
+        if self.num_refinements and bound.obstacle(posterior):
+            return "mean field would refine it, and doesn't apply. Set num_refinements to 0."
         return clamp_obstacle(posterior)
 
-    def init(self, key: Key, batch: Batch) -> Weights:
-        return self.network.init(key, _inputs(batch), outputs.total_width(_hidden(batch)))
-
-    def proposed(self, batch: Batch, weights: Weights) -> Factors:
-        """The network's own factors, before any refinement."""
-        output = self.network(weights, _inputs(batch))
-        return outputs.factors_from(output, _hidden(batch), batch.rows)
-
     def factors(self, batch: Batch, weights: Weights) -> Factors:
-        factors = self.proposed(batch, weights)
+        factors = self._proposed(batch, weights)
         return (
             self._refined(batch.posterior, batch.rows, factors) if self.num_refinements else factors
         )
@@ -55,41 +60,128 @@ class Amortized(VariationalInference):
     def codes(self, batch: Batch, weights: Weights) -> Codes:
         return Codes(means_of(self.factors(batch, weights)))
 
-    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
-        posterior, factors = batch.posterior, self.proposed(batch, weights)
-        if not self.num_refinements:
-            elbo = self._elbo(key, posterior, batch.rows, factors)
-            return Phase(elbo, detached(means_of(factors)), factors)
-        # The model learns from the refined factors, and the network from its own bound.
-        refined = self._refined(detached(posterior), batch.rows, detached(factors))
-        own = self._elbo(key, detached(posterior), batch.rows, factors)
-        elbo = bound.lower_bound(posterior, refined) + (own - detached(own))
-        return Phase(elbo, means_of(refined), refined)
-
     def score(self, key: Key, batch: Batch, weights: Weights) -> Array:
         return self.phase(key, batch, weights).log_mass
+
+    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
+        posterior, rows = batch.posterior, batch.rows
+        if not self.is_analytic(posterior):
+            return self._sampled_phase(key, posterior, rows, self.sampler(batch, weights))
+        own = self._proposed(batch, weights)
+        if self.num_refinements:
+            # The model learns from the refined factors, and the network from its own bound.
+            factors = self._refined(detached(posterior), rows, detached(own))
+            lesson = bound.lower_bound(detached(posterior), own)
+            log_mass = bound.lower_bound(posterior, factors) + (lesson - detached(lesson))
+        else:
+            factors, log_mass = own, bound.lower_bound(posterior, own)
+        return Phase(log_mass, detached(means_of(factors)), lambda key: draw(key, factors, rows))
+
+    def _proposed(self, batch: Batch, weights: Weights) -> Factors:
+        factors = self.walk(batch, weights, lambda name, factor: factor.mean)
+        if len(factors) == len(batch.posterior.layers):
+            return factors
+        rest = batch.posterior.given(means_of(factors)).layers
+        return factors | {layer.name: factor_of(layer.family, layer.natural) for layer in rest}
 
     def _refined(self, posterior: Target, rows: Shape, factors: Factors) -> Factors:
         return mean_field.solve(posterior, rows, Budget(0.0, self.num_refinements), factors)[0]
 
-    def _elbo(self, key: Key, posterior: Target, rows: Shape, factors: Factors) -> Array:
-        """In closed form where there is one. Otherwise both it and its gradient are unbiased.
+    def _sampled_phase(self, key: Key, posterior: Target, rows: Shape, sampler: Sampler) -> Phase:
+        """The ELBO and its gradient, both without bias.
 
         Continuous parts are reparametrized. Discrete ones get the score function, with the other
         draws' mean as a baseline (Kool, van Hoof and Welling 2019).
         """
-        if bound.is_elbo(posterior):
-            return bound.lower_bound(posterior, factors)
-        is_smooth = all(isinstance(factor, Gaussian) for factor in factors.values())
-        count = self.num_samples or (1 if is_smooth else _DISCRETE_DRAWS)
-        values = draw(key, factors, (count, *rows))
+        count = self.num_samples or (_DISCRETE_DRAWS if _has_jumps(posterior) else 1)
+        values, factors = sampler(key, (count, *rows))
         discrete, continuous = log_probs(factors, values)
-        log_joint = exact.log_mass(posterior.given(values))
-        if is_smooth:
-            return (log_joint - continuous).mean(0)
-        weights = log_joint - continuous - detached(discrete)
-        advantage = detached(weights - weights.mean(0)) * (count / (count - 1))
-        return (weights + advantage * (discrete - detached(discrete))).mean(0)
+        weights = exact.log_mass(posterior.given(values)) - continuous
+        if _has_jumps(posterior):
+            weights = weights - detached(discrete)
+            advantage = detached(weights - weights.mean(0)) * (count / (count - 1))
+            weights = weights + advantage * (discrete - detached(discrete))
+        first = {name: detached(x[0]) for name, x in values.items()}
+        means = {name: detached(x.mean(0)) for name, x in values.items()}
+        return Phase(weights.mean(0), means, lambda key: posterior.drawn_down(key, first, rows))
+
+
+@dataclass(frozen=True)
+class Factorized(Recognition):
+    """One network gives every factor at once."""
+
+    network: Network
+
+    def is_analytic(self, posterior: Target) -> bool:
+        return bool(self.num_refinements) or bound.is_elbo(posterior)
+
+    def init(self, key: Key, batch: Batch) -> Weights:
+        return self.network.init(key, visible_inputs(batch), outputs.total_width(batch.hidden))
+
+    def walk(
+        self, batch: Batch, weights: Weights, value_of: Callable[[str, Factor], Array]
+    ) -> Factors:
+        output = self.network(weights, visible_inputs(batch))
+        return outputs.factors_from(output, batch.hidden, batch.rows)
+
+
+@dataclass(frozen=True)
+class Layerwise(Recognition):
+    """Each layer is linear in its neighbours below, as in a Helmholtz machine.
+
+    Above directed layers, those that can be summed out given the others are.
+    """
+
+    def is_analytic(self, posterior: Target) -> bool:
+        return bool(self.num_refinements)
+
+    def obstacle(self, posterior: Target) -> str | None:
+        if posterior.remainder is None:
+            return super().obstacle(posterior)
+        return (
+            f"a layerwise encoder follows couplings and linear children, but "
+            f"{quoted(posterior.remainder.free_sites)} has other terms. Use ebm.MLP."
+        )
+
+    def init(self, key: Key, batch: Batch) -> Weights:
+        weights, xp = {}, backend(key).xp
+        for layer, below in _upwards(batch):
+            key, layer_key = backend(key).split(key)
+            inputs = [
+                xp.zeros((1, batch.model[name].size), dtype=batch.model.offset.dtype)
+                for name in below
+            ]
+            own = MLP(()).init(layer_key, inputs, outputs.total_width([layer]))
+            weights |= {f"{layer.name}.weight": own["weight0"], f"{layer.name}.bias": own["bias0"]}
+        return weights
+
+    def walk(
+        self, batch: Batch, weights: Weights, value_of: Callable[[str, Factor], Array]
+    ) -> Factors:
+        xp, values, factors = batch.model.ops.xp, dict(batch.visible), {}
+        for layer, below in _upwards(batch):
+            rows = max((values[name].shape[:-1] for name in below), key=len)
+            parts = [xp.broadcast_to(values[n], (*rows, values[n].shape[-1])) for n in below]
+            x = xp.concat(parts, axis=-1).reshape((-1, len(weights[f"{layer.name}.weight"])))
+            output = x @ weights[f"{layer.name}.weight"] + weights[f"{layer.name}.bias"]
+            factors |= outputs.factors_from(output, [layer], tuple(rows))
+            values[layer.name] = value_of(layer.name, factors[layer.name])
+        return factors
+
+    def sampler(self, batch: Batch, weights: Weights) -> Sampler:
+        if self.num_refinements:
+            return super().sampler(batch, weights)
+
+        def ancestral(key: Key, shape: Shape) -> tuple[Values, Factors]:
+            keys, values = iter(backend(key).split(key, len(batch.hidden))), {}
+
+            def drawn(name: str, factor: Factor) -> Array:
+                values[name] = factor.sample(next(keys), (*shape, batch.model[name].size))
+                return values[name]
+
+            return values, self.walk(batch, weights, drawn)
+
+        return ancestral
 
 
 def log_probs(factors: Factors, values: Values) -> tuple[Array, Array]:
@@ -98,16 +190,26 @@ def log_probs(factors: Factors, values: Values) -> tuple[Array, Array]:
     return total(discrete), total(continuous)
 
 
-def log_weights(key: Key, posterior: Target, factors: Factors, shape: Shape) -> tuple[Array, Array]:
-    """The log density at draws of the factors, and their own, with no gradient through a draw."""
-    values = detached(draw(key, factors, shape))
-    return exact.log_mass(posterior.given(values)), total(log_probs(factors, values))
+def log_weight(posterior: Target, values: Values, factors: Factors) -> Array:
+    """The log importance weight of draws from the factors."""
+    return exact.log_mass(posterior.given(values)) - total(log_probs(factors, values))
 
 
-def _hidden(batch: Batch) -> list[Layer]:
-    return [layer for layer in batch.model.layers if layer.name not in batch.visible]
+def _has_jumps(posterior: Target) -> bool:
+    return any(not isinstance(layer.family, Normal) for layer in posterior.layers)
 
 
-def _inputs(batch: Batch) -> list[Array]:
-    visible = [layer for layer in batch.model.layers if layer.name in batch.visible]
-    return [batch.visible[layer.name].reshape((-1, *layer.shape)) for layer in visible]
+def _upwards(batch: Batch) -> list[tuple[Layer, list[str]]]:
+    """The layers that a layerwise encoder draws, each with the neighbours that come before it."""
+    model, done, found = batch.model, set(batch.visible), []
+    tops = {x.name: x.size for x in batch.hidden if model.links and not model.link_to(x.name)}
+    waiting = [x for x in batch.hidden if x.name not in heaviest_independent_set(model, tops)]
+    while waiting:
+        reached = [layer for layer in waiting if model.neighbours(layer.name) & done]
+        if not reached:
+            raise ValueError(f"No path leads from the data to {quoted(x.name for x in waiting)}.")
+        below = model.neighbours(reached[0].name) & done
+        found.append((reached[0], [name for name in model.names if name in below]))
+        done.add(reached[0].name)
+        waiting.remove(reached[0])
+    return found

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
-from ebmppl.arrays import Array, Key, array_tree, detached
+from ebmppl.arrays import Array, Key, Shape, array_tree, detached
 from ebmppl.density import exact
 from ebmppl.density.target import Batch, Target, Values
 from ebmppl.errors import quoted
@@ -14,6 +15,9 @@ from ebmppl.posteriors.factors import Factors, draw
 
 Weights = dict[str, Array]
 """A guide's own learned arrays."""
+
+Sampler = Callable[[Key, Shape], tuple[Values, Factors]]
+"""Gives draws, and the factors that they came from. Layers left out are to be summed over."""
 
 MAX_TRAINING_BITS = 14
 """Hidden layers are summed for every row at every step, so their limit is tighter than log Z's."""
@@ -26,11 +30,12 @@ class Phase(NamedTuple):
     """For each row, a figure to raise. It stands for the log of the posterior's total mass."""
     means: Values
     """The codes, with no gradient; empty if the hidden layers were summed out."""
-    factors: Factors | None = None
+    draw: Callable[[Key], Values] | None = None
+    """For a guide that gives distributions."""
 
-    def drawn(self, key: Key, batch: Batch) -> Values:
+    def drawn(self, key: Key) -> Values:
         """A value for each hidden layer that has codes, inside its support."""
-        return self.means if self.factors is None else draw(key, detached(self.factors), batch.rows)
+        return self.means if self.draw is None else detached(self.draw(key))
 
 
 class Codes(NamedTuple):
@@ -78,7 +83,16 @@ class VariationalInference(Inference):
     figure = "elbo"
 
     @abstractmethod
-    def factors(self, batch: Batch, weights: Weights) -> Factors: ...
+    def factors(self, batch: Batch, weights: Weights) -> Factors:
+        """One for each hidden layer, independent of the others."""
+
+    def is_analytic(self, posterior: Target) -> bool:
+        """Whether its bound is `lower_bound` at its factors."""
+        return True
+
+    def sampler(self, batch: Batch, weights: Weights) -> Sampler:
+        factors = self.factors(batch, weights)
+        return lambda key, shape: (draw(key, factors, shape), factors)
 
 
 @dataclass(frozen=True)

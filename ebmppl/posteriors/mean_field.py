@@ -17,7 +17,15 @@ from ebmppl.density.target import Batch, Target, Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.posteriors import bound
 from ebmppl.posteriors.base import Codes, Phase, VariationalInference, Weights, clamp_obstacle
-from ebmppl.posteriors.factors import Factor, Factors, Gaussian, JointGaussian, factor_of, means_of
+from ebmppl.posteriors.factors import (
+    Factor,
+    Factors,
+    Gaussian,
+    JointGaussian,
+    draw,
+    factor_of,
+    means_of,
+)
 from ebmppl.posteriors.settling import Budget, by_row, settle
 
 _FIRST_STEP = 0.5
@@ -34,7 +42,8 @@ class MeanField(VariationalInference):
         """At a fixed point the bound is flat in the factors, so no gradient need pass through."""
         posterior = batch.posterior
         factors, _ = solve(detached(posterior), batch.rows, self.budget.in_training())
-        return Phase(bound.lower_bound(posterior, factors), means_of(factors), factors)
+        log_mass = bound.lower_bound(posterior, factors)
+        return Phase(log_mass, means_of(factors), lambda key: draw(key, factors, batch.rows))
 
     def codes(self, batch: Batch, weights: Weights) -> Codes:
         factors, is_unsettled = solve(batch.posterior, batch.rows, self.budget)
@@ -176,7 +185,7 @@ def _interacts(target: Target, name: str) -> bool:
 def _is_joint(target: Target, layer: Layer) -> bool:
     links = target.links_from(layer.name)
     is_plain = isinstance(layer.family, Normal) and target.self_coupling(layer.name) is None
-    return is_plain and bool(links) and all(link.is_normal for link in links)
+    return is_plain and bool(links) and all(x.is_normal and x.pattern is None for x in links)
 
 
 def _covariance(target: Target, layer: Layer) -> _Covariance:

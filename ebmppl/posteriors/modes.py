@@ -38,7 +38,7 @@ class Mode(PointInference):
 def solve(target: Target, rows: Shape, budget: Budget, start: Values | None = None) -> Codes:
     """The mode of each copy, by the fastest method that applies."""
     xp = target.ops.xp
-    if target.non_conjugate:
+    if target.non_conjugate or any(link.pattern for link in target.links):
         method = splitting if splitting.applies(target) else proximal
         return Codes(*method.solve(target, rows, budget, start))
     joint = gaussian.joint(target, target.layers)

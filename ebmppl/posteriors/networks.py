@@ -9,8 +9,10 @@ from itertools import pairwise
 from typing import Any
 
 from ebmppl.arrays import Array, Key, backend
+from ebmppl.density.target import Batch
 from ebmppl.errors import check_choice, check_sizes
 from ebmppl.posteriors.base import Weights
+from ebmppl.posteriors.stages import Unrolled
 
 
 class Network(ABC):
@@ -58,6 +60,24 @@ class MLP(Network):
                 x = ops.xp.tanh(x) if self.activation == "tanh" else ops.xp.clip(x, min=0.0)
             x = ops.affine(x, weights[f"weight{i}"], weights[f"bias{i}"])
         return x
+
+
+@dataclass(frozen=True, eq=False)
+class Plain(Network):
+    """An unrolled stack."""
+
+    network: Unrolled
+
+    def init(self, key: Key, inputs: list[Array], num_outputs: int) -> Weights:
+        return self.network.weights
+
+    def __call__(self, weights: Weights, inputs: list[Array]) -> Array:
+        return self.network.with_weights(weights)(_joined(inputs))
+
+
+def visible_inputs(batch: Batch) -> list[Array]:
+    visible = [layer for layer in batch.model.layers if layer.name in batch.visible]
+    return [batch.visible[layer.name].reshape((-1, *layer.shape)) for layer in visible]
 
 
 def _joined(inputs: list[Array]) -> Array:

@@ -15,6 +15,7 @@ from ebmppl.density.terms import Layer
 from ebmppl.posteriors import modes
 from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights
 from ebmppl.posteriors.settling import Budget, by_row
+from ebmppl.posteriors.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -74,27 +75,32 @@ class PSD(Predictor):
     def init(self, key: Key, batch: Batch) -> Weights:
         """Small enough that tanh starts out nearly linear, and few codes are shrunk to 0."""
         (link,), xp = batch.posterior.links, batch.model.ops.xp
-        ones = xp.ones_like(_squared_lengths(link))
+        squares = (link.weight * link.weight).reshape((len(link.weight), -1)).sum(-1)
+        slopes, ones = 0.25 / xp.where(squares > 0, squares, 1.0), xp.ones_like(squares)
         weights = {"bias": 0 * ones, "gain": ones}
         if self.encoder == "shrink":
             weights["log_threshold"] = -2 * ones
         if self.is_tied:
-            return weights | {"log_slope": xp.log(0.25 / _squared_lengths(link))}
-        return weights | {"weight": link.weight * (0.25 / _squared_lengths(link))[:, None]}
+            return weights | {"log_slope": xp.log(slopes)}
+        return weights | {"weight": _each_atom(link.weight, slopes)}
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
         return self._phase(batch, weights, self.alpha, pulls=True)
 
     def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array:
-        ops, x = backend(link.value), link.value - link.bias
-        if self.is_tied:
-            drive = link.pulled_back(x) * ops.xp.exp(weights["log_slope"])
-        else:
-            drive = replace(link, weight=weights["weight"]).pulled_back(x)
-        drive = drive + weights["bias"]
-        if self.encoder == "tanh":
-            return weights["gain"] * ops.xp.tanh(drive)
-        return weights["gain"] * ops.soft_threshold(drive, ops.xp.exp(weights["log_threshold"]))
+        return self.stage(link, weights)(link.value)
+
+    def stage(self, link: Link, weights: Weights) -> Stage:
+        exp = backend(link.weight).xp.exp
+        weight = (
+            _each_atom(link.weight, exp(weights["log_slope"]))
+            if self.is_tied
+            else weights["weight"]
+        )
+        stage = Stage.up(link, weight, weights["bias"], self.encoder).centered(link.bias)
+        if self.encoder == "shrink":
+            stage = replace(stage, threshold=link.for_units(exp(weights["log_threshold"])))
+        return replace(stage, gain=link.for_units(weights["gain"]))
 
     def _seen(self, link: Link) -> Link:
         return replace(detached(link), weight=link.weight)
@@ -111,11 +117,13 @@ class LISTA(Predictor):
             return found
         (layer,), (link,) = posterior.layers, posterior.links
         is_sharp = layer.is_bare and layer.prior is not None and layer.prior.is_sharp
-        if is_sharp and posterior.remainder is None and link.is_normal and link.precision.ndim == 1:
+        is_plain = link.is_normal and link.precision.ndim == 1 and link.pattern is None
+        if is_sharp and is_plain and posterior.remainder is None:
             return None
         return (
             "it unrolls shrinkage, which needs a Laplace, GroupLaplace or Exponential prior and no "
-            "other term, and a Normal child whose scale all rows share. Use ebm.PSDGuide(model)."
+            "other term, a plain matrix, and a Normal child whose scale all rows share. Use "
+            "ebm.PSDGuide(model)."
         )
 
     def init(self, key: Key, batch: Batch) -> Weights:
@@ -142,6 +150,5 @@ class LISTA(Predictor):
         return codes
 
 
-def _squared_lengths(link: Link) -> Array:
-    squares = (link.weight * link.weight).sum(-1)
-    return backend(squares).xp.where(squares > 0, squares, 1.0)
+def _each_atom(weight: Array, factors: Array) -> Array:
+    return weight * factors.reshape((-1, *(1,) * (weight.ndim - 1)))

@@ -23,6 +23,11 @@ class Budget:
     spare: float = 0.0
     """The share of the rows that may be left unsettled. At 0, no row's result depends on others."""
 
+    @property
+    def waits_for_all(self) -> bool:
+        """At a tolerance of 0, every row takes every step."""
+        return self.tolerance > 0 and not self.spare
+
     def in_training(self) -> Budget:
         """The slowest few rows would take most of the time, and barely change the gradient."""
         return replace(self, spare=_SPARE_IN_TRAINING)
@@ -50,7 +55,7 @@ def settle(
     def run(problem: P, state: S, is_moving: Array, done: Any) -> tuple[S, Array]:
         size = math.prod(is_moving.shape)
         narrows = (
-            narrowed and len(rows) == 1 and not budget.spare and size >= _NARROWING * _MIN_ROWS
+            narrowed and len(rows) == 1 and budget.waits_for_all and size >= _NARROWING * _MIN_ROWS
         )
         left = size // _NARROWING if narrows else int(budget.spare * size)
 

@@ -37,7 +37,8 @@ def applies(target: Target) -> bool:
     is_alone = not (others or target.couplings) and target.remainder is None
     is_shared = all(link.is_normal and link.precision.ndim == 1 for link in target.links)
     is_sharp = layer.prior is not None and layer.prior.is_sharp
-    return is_alone and is_sharp and is_shared and bool(target.links)
+    is_dense = bool(target.links) and all(link.pattern is None for link in target.links)
+    return is_alone and is_sharp and is_shared and is_dense
 
 
 def solve(

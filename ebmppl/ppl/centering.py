@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ebmppl.arrays import Array, backend
-from ebmppl.density.edges import Pattern
+from ebmppl.density.operators import Operator
 from ebmppl.density.target import Values
 from ebmppl.density.terms import Coupling
 from ebmppl.ppl.assembly import Declaration
@@ -46,7 +46,7 @@ class Pull(NamedTuple):
     other: str
     is_left: bool
     weight: Array
-    pattern: Pattern | None
+    pattern: Operator | None
     weight_param: str | None
     """The param that is this weight, where nothing else is needed to find the pull."""
     slope: Array | float
@@ -62,7 +62,10 @@ def find_pulls(recording: Recording, biases: dict[str, str], layers: Collection[
                 declared = recording.sites[own].about.declared
                 assert declared is not None
                 param = names[0] if names and declared.scale is None else None
-                slope = declared.family.slope(declared.scale)
+                # Layers that share a bias share its correction too.
+                slope = declared.family.slope(declared.scale) * list(biases.values()).count(
+                    biases[own]
+                )
                 pulls.append(Pull(biases[own], other, is_left, weight, pattern, param, slope))
     return pulls
 

@@ -19,7 +19,7 @@ from ebmppl.posteriors.bound import lower_bound
 from ebmppl.posteriors.mean_field import MeanField
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.data import BLOCK_ROWS, Dataset
-from ebmppl.ppl.evidence import Evidence, read_without_data
+from ebmppl.ppl.evidence import Evidence, check_has_visible, read_without_data
 from ebmppl.ppl.guide import Guide, check_guide
 from ebmppl.ppl.guides import MAPGuide, MeanFieldGuide, iterative_guide
 from ebmppl.ppl.host import Host, Model
@@ -41,7 +41,10 @@ def encode(host: Host, model: Model, data: Any, guide: Guide | None = None) -> d
     Returns:
         An array shaped (rows, ...) for each site that the data don't observe.
     """
-    evidence = evidence_for(host, model, data, guide)
+    evidence = evidence_for(host, model, data, guide, covariates_suffice=True)
+    if not evidence.first.batch.visible:
+        exact.check_feasible(evidence.first.target, "The means")
+        return _joined(host, [_means(d.target, {}, d.rows) for d in evidence])
     guide = guide or iterative_guide(model, evidence.first)
     if guide is None:
         fix = "Give a guide: ebm.MAPGuide(model), or a trained ebm.AmortizedGuide."
@@ -75,9 +78,14 @@ def amortization_gap(host: Host, model: Model, data: Any, guide: Guide) -> Estim
     return summarized(gaps, 0.0, "exact", evidence.first.target.offset)
 
 
-def evidence_for(host: Host, model: Model, data: Any, guide: Guide | None) -> Evidence:
+def evidence_for(
+    host: Host, model: Model, data: Any, guide: Guide | None, covariates_suffice: bool = False
+) -> Evidence:
     if guide is None:
-        return Evidence(Reader(host, model, has_data=True), data)
+        evidence = Evidence(Reader(host, model, has_data=True), data, needs_visible=False)
+        if not (covariates_suffice and evidence.first.batch.has_covariates):
+            check_has_visible(evidence.first)
+        return evidence
     check_guide(host, guide)
     evidence = Evidence(guide._reader_for(model), data)
     guide._check(evidence.first)

@@ -30,20 +30,20 @@ _MAX_LINKED_BITS = 8
 def default_guide(model: Model, start: Start, loss: Loss | None) -> Guide | None:
     """None where the hidden layers can be summed out."""
     declaration, posterior = start.declaration, start.declaration.batch.posterior
+    host, is_belief_net = declaration.recording.host, not all(x.is_normal for x in posterior.links)
+    is_deep = is_belief_net and len(posterior.layers) > 1 and posterior.remainder is None
+    network = AmortizedGuide._on(host)(model, "layerwise" if is_deep else None)
     if loss is not None and isinstance(loss._objective, WakeSleep):
-        return AmortizedGuide._on(declaration.recording.host)(model)
-    if exact.plan(posterior).num_states <= 2 ** (
-        _MAX_LINKED_BITS if posterior.links else MAX_TRAINING_BITS
-    ):
+        return network
+    max_bits = _MAX_LINKED_BITS if posterior.links else MAX_TRAINING_BITS
+    if exact.plan(posterior).num_states <= 2**max_bits:
         return None
-    kinds: list[type[Guide]] = [MeanFieldGuide, AmortizedGuide]
-    if not all(link.is_normal for link in posterior.links):
-        kinds.reverse()
+    guides = [MeanFieldGuide._on(host)(model), network][:: -1 if is_belief_net else 1]
     # At a mode, a scale or a dictionary of free length would run off to the edge of its range.
     are_shapes_only = set(start.learned) <= {*dictionaries(declaration), *start.biases.values()}
     if are_shapes_only and any(layer.prior is not None for layer in posterior.layers):
-        kinds.insert(0, MAPGuide)
-    return first_that_applies(model, declaration, *kinds)
+        guides.insert(0, MAPGuide._on(host)(model))
+    return first_that_applies(declaration, *guides)
 
 
 def default_objective(batch: Batch, batch_size: int, has_guide: bool) -> Objective:

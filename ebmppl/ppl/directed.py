@@ -36,12 +36,13 @@ def takes_it_directly(recording: Recording, name: str, is_prior: bool) -> bool:
     site = recording.sites[name]
     assert site.about.drive is not None
     assert site.parent is not None
-    (codes, weight), parent = site.about.drive, recording.sites[site.parent].about
+    (codes, weight, pattern), parent = site.about.drive, recording.sites[site.parent].about
     flat = (*parent.batch_shape, math.prod(parent.event_shape))
     return (
         (is_prior or parent.codec is None or parent.codec.is_identity)
         and tuple(codes.shape) == flat
-        and (weight.ndim, len(site.about.event_shape)) == (2, 1)
+        and (weight.ndim == 2 or pattern is not None)
+        and len(site.about.event_shape) == 1
         and np.broadcast_shapes(tuple(site.value.shape), site.shape) == site.shape
     )
 

@@ -11,6 +11,7 @@ from ebmppl.density import families, priors
 from ebmppl.density.links import driven
 from ebmppl.errors import check_count
 from ebmppl.posteriors.factors import Gaussian, Spiked
+from ebmppl.ppl.convolution import Convolution
 from ebmppl.ppl.host import Declared, Drive
 
 
@@ -136,8 +137,11 @@ class _Linear(Portable):
         self, codes: Any, weight: Any, bias: Any, **others: Shape
     ) -> tuple[Shape, Shape]:
         self.codes = codes if self._ops.is_array(codes) else self._floats(codes)
+        x, self.pattern = tuple(self.codes.shape), None
+        if isinstance(weight, Convolution):
+            weight, self.pattern = weight._as_dictionary(x, type(self).__name__)
         self.weight, self.bias = self._floats(weight), self._floats(bias)
-        x, matrix = tuple(self.codes.shape), tuple(self.weight.shape)
+        matrix = tuple(self.weight.shape) if self.pattern is None else self.pattern.shape
         if not x or len(matrix) < 2 or x[-1] != matrix[-2]:
             raise ValueError(
                 f"{type(self).__name__} has codes of shape {x}, so it needs a matrix with a row "
@@ -152,19 +156,19 @@ class _Linear(Portable):
         return shape[:-1], shape[-1:]
 
     def _driven(self) -> Array:
-        return self._full(
-            driven(self._ops.asarray(self.codes, self.weight), self.weight, self.bias)
-        )
+        codes = self._ops.asarray(self.codes, self.weight)
+        return self._full(driven(codes, self.weight, self.bias, self.pattern))
 
     def _drive(self) -> Drive:
-        return Drive(self.codes, self.weight)
+        return Drive(self.codes, self.weight, self.pattern)
 
 
 class LinearNormal(_Linear):
     """Normal(codes @ dictionary + bias, scale), with one event dimension, recorded as linear.
 
     If `codes` is a site's own value, that site gets the fast solvers and exact conditionals.
-    `dictionary` has a row for each code. `scale` and `bias` broadcast against the result.
+    `dictionary` has a row for each code, or is a `Convolution`. `scale` and `bias` broadcast
+    against the result.
     """
 
     def _set(self, codes: Any, dictionary: Any, scale: Any, bias: Any) -> tuple[Shape, Shape]:

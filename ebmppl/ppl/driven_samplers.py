@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmppl.density import exact
+from ebmppl.density.edges import Pattern
 from ebmppl.density.target import Batch, Values
 from ebmppl.errors import check_count, check_fraction, check_positive, quoted, warn
 from ebmppl.kernels import fast_weights, herding
@@ -38,6 +39,14 @@ class _Driven(Sampler):
             raise ValueError(
                 f"{type(self).__name__} moves the weights of couplings, but this model has "
                 "directed layers. Use ebm.BlockGibbs(model), or ebm.ParallelTempering."
+            )
+        if any(
+            c.pattern is not None and not isinstance(c.pattern, Pattern)
+            for c in rows.target.couplings
+        ):
+            raise ValueError(
+                f"{type(self).__name__} gives each chain weights of its own, which a convolution "
+                "can't take. Use ebm.BlockGibbs(model), or ebm.ParallelTempering."
             )
         return rows.batch
 

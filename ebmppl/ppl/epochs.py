@@ -19,6 +19,7 @@ from ebmppl.ppl.training import Training
 _CHUNK_STEPS = 100
 """The most steps in one compiled run. The centering offsets move between runs."""
 _CHUNK_BYTES = 2**25
+_STEPS_TO_COME_ALIVE = 1000
 _RESEEDING_SHARE = 0.7
 """Later in a run, a new atom would have too little time to learn."""
 
@@ -113,6 +114,8 @@ def run_epochs(
         }
         bar.set_postfix(shown, refresh=False)
         after_epoch(epoch, params)
+    if step >= _STEPS_TO_COME_ALIVE:
+        history.warn_of_dead_layers()
     if (score := scores[history.headline]) < first_score - 1 - abs(first_score) / 2:
         warn(
             f"Training made the model worse: its {history.headline} fell from {first_score:.4g} "

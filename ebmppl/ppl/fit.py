@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ebmppl.arrays import Key
+from ebmppl.arrays import Key, tree_leaves
 from ebmppl.diagnostics.persistence import ChainWatch
 from ebmppl.errors import DivergenceError, check_count, check_positive, quoted
 from ebmppl.kernels.base import PlainKernel
 from ebmppl.objectives.base import Objective
 from ebmppl.objectives.persistent_cd import PersistentCD
-from ebmppl.posteriors.base import PointInference
+from ebmppl.posteriors.modes import Mode
+from ebmppl.posteriors.predictive import Predictor
 from ebmppl.ppl.atoms import warn_if_unbounded
 from ebmppl.ppl.binarize import Binarizer, binarize
 from ebmppl.ppl.binding import with_params
@@ -44,7 +45,8 @@ class FitResult:
             "pseudo_log_likelihood" for an undirected model. With a guide, they are "elbo", or
             "log_joint" at a point guide's codes, or "reconstruction" if log Z is unknown. With
             persistent chains, "chain_autocorrelation" is near 0 while they mix, and near 1 once
-            they are stuck; it is NaN for the first 200 updates.
+            they are stuck; it is NaN for the first 200 updates. Where hidden layers are coupled,
+            "dead_units_" and a site's name counts its units whose means hardly vary over the rows.
         model: the model, with `params` bound.
         guide: likewise; None if the hidden layers were summed out.
     """
@@ -133,7 +135,7 @@ def fit(
     batch = start.declaration.batch
     loss = objective or Loss(default_objective(batch, batches.size, guide is not None))
     rule, inference = loss._objective, loss._check(start.declaration, guide)
-    if isinstance(inference, PointInference):
+    if isinstance(inference, Mode | Predictor):
         warn_if_unbounded(start.declaration)
     weights = {} if guide is None else guide._params(guide._first_weights(guide_key, batch))
     if not (start.learned or weights):
@@ -143,7 +145,13 @@ def fit(
     start = replace(start, params=start.params | weights)
     if descent is None:
         num_steps = num_epochs * batches.per_epoch
-        descent = default_optimizer(host, rule, learning_rate, batch.model.size, num_steps)
+        # A network inside the model has units too.
+        sides = [
+            n for name in start.learned for x in tree_leaves(start.params[name]) for n in x.shape
+        ]
+        descent = default_optimizer(
+            host, rule, learning_rate, max(batch.model.size, 1, *sides), num_steps
+        )
     training = Training(reader, guide, rule, descent, each_batch, len(dataset), start)
     watch = _chain_watch(rule)
     history = History(history_key, training.read, scored, batch, inference, len(dataset), watch)

@@ -17,17 +17,16 @@ from ebmppl.ppl.binding import Bindable, check_model, with_params
 from ebmppl.ppl.checks import check_data
 from ebmppl.ppl.evidence import check_has_visible
 from ebmppl.ppl.freezing import GUIDE_PARAMS
-from ebmppl.ppl.host import Host, Message, Model, Params
+from ebmppl.ppl.host import Host, Hosted, Message, Model, Params
 from ebmppl.ppl.reader import Call, Reader
 
 
-class Guide(Bindable):
+class Guide(Hosted, Bindable):
     """A way to find a model's hidden sites from its visible ones.
 
     Its own weights, if it learns any, are params whose names start with its `name` and a dot.
     """
 
-    host: ClassVar[Host]
     _works_untrained: ClassVar[bool] = False
 
     def __init__(self, model: Model, inference: Inference, name: str = "guide") -> None:
@@ -38,11 +37,6 @@ class Guide(Bindable):
         self._bound: Weights = {}
         self._forget()
 
-    @classmethod
-    def _on(cls, host: Host) -> type[Self]:
-        """The public class of this kind on that host."""
-        return next(kind for kind in cls.__subclasses__() if kind.host.name == host.name)
-
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         """Draw each hidden site, with whatever log-probability makes the host's ELBO our own.
 
@@ -52,7 +46,7 @@ class Guide(Bindable):
         batch, recording = declaration.batch, declaration.recording
         phase_key, draw_key = host.ops.split(host.next_key())
         phase = self._inference.phase(phase_key, batch, self._declared_weights(batch))
-        values = phase.drawn(draw_key, batch)
+        values = phase.drawn(draw_key)
         log_prob = batch.posterior.log_density(values) - phase.log_mass
         infer = {GUIDE_PARAMS: recording.values_of_params}
         for name in batch.posterior.names:

@@ -6,9 +6,10 @@ from typing import Any
 
 from ebmppl.density import exact
 from ebmppl.errors import check_choice, check_count, check_positive
-from ebmppl.posteriors import amortized, mean_field, modes, predictive
-from ebmppl.posteriors.networks import MLP, Network
+from ebmppl.posteriors import amortized, autoencoders, mean_field, modes, predictive
+from ebmppl.posteriors.networks import MLP, Network, Plain
 from ebmppl.posteriors.settling import Budget
+from ebmppl.posteriors.stages import Unrolled
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.host import Host, Model
@@ -142,7 +143,8 @@ class AmortizedGuide(Guide):
         model: a model function.
         encoder: an `ebm.MLP`, which is the default, or your own: a torch module on Pyro, and a
             Flax or Equinox one on NumPyro. A copy is trained, in evaluation mode. Equinox's is
-            called on one row at a time.
+            called on one row at a time. Or "layerwise": each hidden site is then drawn given the
+            one below, with logits linear in it, and an undirected top layer is summed out.
         num_samples: draws for each row; by default 1, or 4 if there are discrete parts.
         num_refinements: sweeps of mean field to take from the network's factors.
         name: the prefix of its params' names.
@@ -158,21 +160,77 @@ class AmortizedGuide(Guide):
         name: str = "encoder",
     ) -> None:
         count = None if num_samples is None else check_count("num_samples", num_samples)
-        network, steps = network_of(self.host, encoder), _refinements(num_refinements)
-        super().__init__(model, amortized.Amortized(network, count, steps), name)
+        settings = count, _refinements(num_refinements)
+        if isinstance(encoder, str):
+            check_choice("A named encoder", encoder, ["layerwise"])
+            super().__init__(model, amortized.Layerwise(*settings), name)
+        else:
+            super().__init__(
+                model, amortized.Factorized(*settings, network_of(self.host, encoder)), name
+            )
+
+
+class AutoencoderGuide(Guide):
+    """An auto-encoder's encoder f, which gives one value for the codes. The model is its decoder.
+
+    Training raises log p(x, h) at h = f(x̃), less the penalties below, where x̃ is x or a corrupted
+    copy. An L1 penalty is the model's own Laplace prior, as in `models.Decoder(..., l1=0.1)`.
+
+    Args:
+        model: a model with one layer of real codes, such as `models.Decoder`.
+        encoder: the activation of f(x) = activation(W x + bias): "sigmoid", "tanh", "relu" or
+            "linear". Or a network that returns the codes, as for `AmortizedGuide`.
+        tied: whether W is the decoder's dictionary.
+        corruption: "gaussian" adds noise of scale `corruption_level`. "masking" sets that share of
+            the entries to 0, and "salt_and_pepper" sets them to 0 or 1 (Vincent et al. 2010).
+        corruption_level: see `corruption`.
+        sparsity_target: for sigmoid codes, the mean that each should have over a batch.
+        sparsity_weight: the weight of Σ KL(sparsity_target ‖ that mean).
+        contraction: the weight of |J(x)|², for the Jacobian J of f (Rifai, Vincent et al. 2011).
+        higher_order: the weight of |J(x) − J(x + ε)|² (Rifai, Mesnil et al. 2011).
+        higher_order_scale: the scale of the Normal noise ε.
+        name: the prefix of its params' names.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        encoder: Any = "sigmoid",
+        *,
+        tied: bool = False,
+        corruption: str | None = None,
+        corruption_level: float = 0.3,
+        sparsity_target: float | None = None,
+        sparsity_weight: float = 1.0,
+        contraction: float = 0.0,
+        higher_order: float = 0.0,
+        higher_order_scale: float = 0.1,
+        name: str = "autoencoder",
+    ) -> None:
+        penalties = autoencoders.Penalties(
+            sparsity_target, sparsity_weight, contraction, higher_order, higher_order_scale
+        )
+        noise = (
+            None if corruption is None else autoencoders.Corruption(corruption, corruption_level)
+        )
+        network = encoder if isinstance(encoder, str) else network_of(self.host, encoder)
+        super().__init__(
+            model, autoencoders.Autoencoder(network, bool(tied), noise, penalties), name
+        )
 
 
 def network_of(host: Host, encoder: Any) -> Network:
     if encoder is None or isinstance(encoder, Network):
         return encoder or MLP()
+    if isinstance(encoder, Unrolled):
+        return Plain(encoder)
     if (network := host.network(encoder)) is None:
         own = "a torch module" if host.name == "pyro" else "a Flax or Equinox module"
         raise TypeError(f"encoder must be an ebm.MLP or {own}, but it is {encoder!r:.80}.")
     return network
 
 
-def first_that_applies(model: Model, declaration: Declaration, *kinds: type[Guide]) -> Guide | None:
-    guides = (kind._on(declaration.recording.host)(model) for kind in kinds)  # type: ignore[call-arg]
+def first_that_applies(declaration: Declaration, *guides: Guide) -> Guide | None:
     return next((guide for guide in guides if guide._obstacle(declaration) is None), None)
 
 
@@ -181,9 +239,10 @@ def iterative_guide(model: Model, declaration: Declaration) -> Guide | None:
     posterior = declaration.batch.posterior
     if exact.plan(posterior).num_states <= 2**MAX_ROW_BITS:
         return None
-    if any(layer.prior is not None for layer in posterior.layers):
-        return first_that_applies(model, declaration, MAPGuide, MeanFieldGuide)
-    return first_that_applies(model, declaration, MeanFieldGuide)
+    host = declaration.recording.host
+    modes, means = MAPGuide._on(host)(model), MeanFieldGuide._on(host)(model)
+    is_sparse = any(layer.prior is not None for layer in posterior.layers)
+    return first_that_applies(declaration, *[modes] * is_sparse, means)
 
 
 def _budget(tolerance: float, max_steps: int) -> Budget:

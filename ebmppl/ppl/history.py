@@ -14,12 +14,16 @@ from ebmppl.arrays import Array, Key, backend
 from ebmppl.density import exact
 from ebmppl.density.target import Batch
 from ebmppl.diagnostics.persistence import ChainWatch
+from ebmppl.errors import warn
 from ebmppl.objectives.figures import figure, figure_names
 from ebmppl.posteriors.base import Guided, Inference
 from ebmppl.ppl.data import Dataset
 from ebmppl.ppl.host import Params
 
 _WATCHED_CHAINS = 100
+_MIN_SPREAD = 0.01
+"""A unit is dead if its mean has a smaller standard deviation over the rows."""
+
 _PSEUDO_BUDGETS = 2**17, 2**22
 """Unit evaluations for the pseudo-likelihood of a block of rows. Between these bounds it follows
 the size of an epoch, so that watching a small data set costs less than training on it."""
@@ -53,6 +57,11 @@ class History:
         self._seed = int(self._ops.numpy_generator(key).integers(2**30))
         has_log_z = math.prod(example.core.batch_shape) * exact.cost(example.core) <= _EXACT_BUDGET
         self._names = figure_names(example, inference, has_log_z)
+        is_deep = any(not c.is_self for c in example.posterior.couplings)
+        self._deep = {
+            x.name: x.size for x in example.hidden if is_deep and x.family.states is not None
+        }
+        self._count_dead = self._ops.jit(self._dead_units)
         self._score_block = self._ops.jit(self._sums)
         self._started = time.perf_counter()
 
@@ -62,14 +71,25 @@ class History:
         return self._names[0]
 
     def score(self, params: Params) -> dict[str, float]:
-        """Mean nats per row."""
+        """Mean nats per row, and a deep model's numbers of dead units."""
         scores: dict[str, float] = defaultdict(float)
         for prefix, dataset in self._datasets.items():
             for first_row, block in dataset.blocks():
                 sums = self._score_block(params, block, self._ops.key(self._seed + first_row))
                 for name, value in sums.items():
                     scores[prefix + name] += float(value) / len(dataset)
+        if self._deep:
+            counts = self._count_dead(params, self._datasets[""].arrays)
+            scores |= {f"dead_units_{name}": float(counts[name]) for name in self._deep}
         return scores
+
+    def warn_of_dead_layers(self) -> None:
+        for name, size in self._deep.items():
+            if (count := self.figures[f"dead_units_{name}"][-1]) > size / 2:
+                warn(
+                    f"{count:.0f} of the {size} units of {name!r} are dead: their means hardly vary "
+                    "from row to row. Pre-train with ebm.pretrain, keep center=True, or use fewer."
+                )
 
     def watch(self, step: int, chains: Any) -> None:
         if self._chain_watch is not None and self._chain_watch.is_due(step):
@@ -85,6 +105,13 @@ class History:
 
     def as_arrays(self) -> dict[str, np.ndarray]:
         return {name: np.array(values) for name, values in self.figures.items()}
+
+    def _dead_units(self, params: Params, rows: Any) -> dict[str, Array]:
+        batch, guide = self._read(params, rows)
+        means = guide.inference.codes(batch, guide.weights).means
+        return {
+            name: (self._ops.xp.std(means[name], axis=0) < _MIN_SPREAD).sum() for name in self._deep
+        }
 
     def _sums(self, params: Params, rows: Any, key: Key) -> dict[str, Array]:
         batch, guide = self._read(params, rows)

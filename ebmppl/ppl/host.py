@@ -8,15 +8,27 @@ import numbers
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
+from typing import (
+    Any,
+    ClassVar,
+    Concatenate,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypeVar,
+)
 
 import numpy as np
 
 from ebmppl.arrays import Array, Backend, Key, Shape
 from ebmppl.density.families import Family
+from ebmppl.density.operators import Stencil
 from ebmppl.density.priors import Prior
 from ebmppl.errors import check_count
 from ebmppl.posteriors.networks import Network
+from ebmppl.posteriors.stages import Unrolled
 from ebmppl.ppl.codecs import Codec
 
 Model: TypeAlias = Callable[..., Any]
@@ -53,6 +65,7 @@ class Drive(NamedTuple):
 
     codes: Array
     weight: Array
+    pattern: Stencil | None
 
 
 @dataclass(frozen=True)
@@ -222,6 +235,9 @@ class Host(Protocol):
     def network(self, module: Any) -> Network | None:
         """Adapt a network of the host's own library, if `module` is one."""
 
+    def module(self, network: Unrolled) -> Any:
+        """The same function, as a network of the host's own library."""
+
     # Training.
 
     def optimizer(self, optimizer: Any) -> Optimizer:
@@ -232,6 +248,18 @@ class Host(Protocol):
 
     def unvalidated(self) -> AbstractContextManager[Any]:
         """Skip the distributions' own argument checks."""
+
+
+class Hosted:
+    """A class that each host's package subclasses, to give it a `host`."""
+
+    host: ClassVar[Host]
+
+    @classmethod
+    def _on(cls, host: Host) -> type[Self]:
+        """The public class of this kind on that host."""
+        home = f"ebmppl.{host.name}."
+        return next(kind for kind in cls.__subclasses__() if kind.__module__.startswith(home))
 
 
 def bind(host: Host, fn: Callable[Concatenate[Host, P], R]) -> Callable[P, R]:

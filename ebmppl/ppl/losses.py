@@ -20,7 +20,7 @@ from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.checks import check_data, check_target
 from ebmppl.ppl.evidence import check_has_visible
 from ebmppl.ppl.guide import Guide, check_guide
-from ebmppl.ppl.host import Host, Message, Model
+from ebmppl.ppl.host import Host, Hosted, Message, Model
 from ebmppl.ppl.reader import Call
 from ebmppl.ppl.samplers import Sampler, check_invariant
 
@@ -29,10 +29,9 @@ _MONITOR_BUDGET = 2**16
 """Unit evaluations spent on the figure that each step of the stock `SVI` reports."""
 
 
-class Loss:
+class Loss(Hosted):
     """A learning rule for `fit` and for the host's `SVI`."""
 
-    host: ClassVar[Host]
     is_persistent: ClassVar[bool] = False
     is_exact: ClassVar[bool] = False
 
@@ -208,15 +207,20 @@ class WakeSleep(Loss):
     """Wake-sleep for belief nets (Hinton, Dayan, Frey and Neal 1995), with an `AmortizedGuide`.
 
     Awake, the model raises log p(x, h) at the guide's draws for the data. Asleep, the guide raises
-    log q(h | x) at the model's own draws. Under `SVI`, the loss reports the negative ELBO.
+    log q(h | x) at the model's own draws. Under `SVI`, a directed model's loss is its negative ELBO.
+
+    With an undirected top, as in a `DBN`, this is the up-down algorithm (Hinton, Osindero and Teh
+    2006): the top learns by contrastive divergence from the waking draw, and dreams from there.
 
     Args:
         num_samples: waking draws for each row. More than one are weighted by importance, which
             lessens the bias of an imperfect guide (Bornschein and Bengio 2015).
+        num_steps: the Gibbs sweeps of an undirected top.
     """
 
-    def __init__(self, num_samples: int = 1) -> None:
-        super().__init__(wake_sleep.WakeSleep(check_count("num_samples", num_samples)))
+    def __init__(self, num_samples: int = 1, num_steps: int = 10) -> None:
+        counts = check_count("num_samples", num_samples), check_count("num_steps", num_steps)
+        super().__init__(wake_sleep.WakeSleep(*counts))
 
 
 def _check_kernel(loss: Loss, kernel: Sampler) -> None:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from ebmppl.arrays import Array, Shape
+from ebmppl.density.edges import Pattern
+from ebmppl.density.operators import Operator, Reordered
 from ebmppl.errors import warn
 from ebmppl.ppl.codecs import Index
+from ebmppl.ppl.convolution import Convolution
 from ebmppl.ppl.edge_list import EdgeList
 from ebmppl.ppl.host import Host, default_float
-from ebmppl.ppl.recording import PAIRING, Operand, Pairing, Recording, active_recording
+from ebmppl.ppl.recording import PAIRING, Operand, Pairing, Recording, View, active_recording
 
 
-def couple(host: Host, name: str, x: Array, weight: Array | EdgeList, y: Array) -> None:
+def couple(
+    host: Host, name: str, x: Array, weight: Array | EdgeList | Convolution, y: Array
+) -> None:
     """Add the factor x' · weight · y to the log density, and record its structure.
 
     It means the same as `factor(name, ((x @ weight) * y).sum(-1))`. Because the structure is
@@ -25,18 +32,21 @@ def couple(host: Host, name: str, x: Array, weight: Array | EdgeList, y: Array) 
         name: the name of the factor.
         x: the value of a site, shaped (..., m). It may be any other array too: a covariate, or a
             function of sites, which are then not conjugate.
-        weight: a matrix of shape (m, n), or an `EdgeList`. It may be any function of params.
+        weight: a matrix of shape (m, n), an `EdgeList` or a `Convolution`. It may be any function
+            of params.
         y: as `x`, shaped (..., n). If it is the same site, a symmetric matrix counts each pair
             twice, and an edge list once.
     """
     recording, ops = active_recording(host), host.ops
+    views = [recording.view(z) if recording else None for z in (x, y)]
     left, right = (
-        Operand(ops.asarray(z), recording.source(z) if recording else None) for z in (x, y)
+        Operand(ops.asarray(z), view.source if view else None)
+        for z, view in zip((x, y), views, strict=True)
     )
     pairing, shape = _checked(host, name, left, weight, right, recording)
     if recording is not None:
         # Only an operation resolves the weight of a module that `with_params` has rebound.
-        pairing = pairing._replace(weight=pairing.weight[...])
+        pairing = _in_site_order(host, pairing._replace(weight=pairing.weight[...]), views)
         host.deferred_factor(name, shape, lambda: _product(host, pairing), {PAIRING: pairing})
         return
     if host.factors_are_ignored():
@@ -78,9 +88,62 @@ def reshape(host: Host, x: Array, shape: Shape) -> Array:
     """
     reshaped = host.ops.asarray(x).reshape(shape)
     recording = active_recording(host)
-    if recording is not None and (source := recording.source(x)) is not None:
-        recording.add_alias(reshaped, source)
+    if recording is not None and (view := recording.view(x)) is not None:
+        recording.add_alias(reshaped, view)
     return reshaped
+
+
+def transpose(host: Host, x: Array, axes: Sequence[int]) -> Array:
+    """Permute the axes of a site's value so that `couple` still knows it for that site's.
+
+    If there are fewer `axes` than `x` has, they permute its last ones, so that one call serves with
+    rows and without: `ebm.transpose(v, (2, 0, 1))` puts an image's channels first.
+    """
+    array, recording = host.ops.asarray(x), active_recording(host)
+    lead = array.ndim - len(axes)
+    if lead < 0 or sorted(axis + len(axes) * (axis < 0) for axis in axes) != list(range(len(axes))):
+        raise ValueError(
+            f"axes must be a permutation of the last axes of x, whose shape is {tuple(array.shape)}, "
+            f"but they are {tuple(axes)}."
+        )
+    whole = (*range(lead), *(lead + axis % len(axes) for axis in axes))
+    permuted = host.ops.xp.permute_dims(array, whole)[...]
+    if recording is not None and (view := recording.view(x)) is not None:
+        about = recording.sites[view.source].about
+        rows = len(about.batch_shape)
+        if array.shape[:rows] == about.batch_shape and whole[:rows] == tuple(range(rows)):
+            order = np.reshape(
+                view.order or range(math.prod(about.event_shape)), array.shape[rows:]
+            )
+            order = order.transpose([axis - rows for axis in whole[rows:]])
+            recording.add_alias(permuted, View(view.source, tuple(order.ravel().tolist())))
+    return permuted
+
+
+def _in_site_order(host: Host, pairing: Pairing, views: list[View | None]) -> Pairing:
+    """The same factor, with any permutation moved from the operands to the weight."""
+    ops, (left, weight, right, pattern) = host.ops, pairing
+    if pattern and left.source and left.source == right.source and not isinstance(pattern, Pattern):
+        weight, pattern = pattern.dense(weight), None  # which is how a layer is coupled to itself
+    if not any(view and view.order for view in views):
+        return Pairing(left, weight, right, pattern)
+    sizes = [operand.value.shape[-1] for operand in pairing.operands]
+    orders = [
+        view.order if view and view.order else tuple(range(n))
+        for view, n in zip(views, sizes, strict=True)
+    ]
+    if [len(order) for order in orders] != sizes:
+        raise ValueError("Flatten a transposed site with ebm.reshape before coupling it.")
+    rows, columns = map(np.argsort, orders)
+    if pattern is None:
+        weight = ops.take(ops.take(weight, rows, 0), columns)
+    elif isinstance(pattern, Pattern):
+        ends = np.take(orders[0], pattern.rows), np.take(orders[1], pattern.columns)
+        pattern = Pattern(*ends, pattern.shape)
+    else:
+        pattern = Reordered(pattern, *orders)
+    left = left._replace(value=ops.take(left.value, rows))
+    return Pairing(left, weight, right._replace(value=ops.take(right.value, columns)), pattern)
 
 
 def _product(host: Host, pairing: Pairing) -> Array:
@@ -111,8 +174,8 @@ def _checked(
             f"{found}, but each needs an axis of units. Give a single unit the shape (1,), with "
             ".to_event(1), and a weight of shape (1, n)."
         )
-    pattern = None
-    if isinstance(weight, EdgeList):
+    pattern: Operator | None = None
+    if isinstance(weight, EdgeList | Convolution):
         weight, pattern = weight._resolved(host.ops, (x[-1], y[-1]), found)
     elif (shape := tuple((weight := host.ops.asarray(weight)).shape)) != (x[-1], y[-1]):
         raise ValueError(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Shape, tree_leaves
-from ebmppl.density.edges import Pattern
+from ebmppl.density.operators import Operator
 from ebmppl.errors import quoted
 from ebmppl.ppl.host import FROZEN, Description, Host, Message, Model, Params
 
@@ -28,14 +28,22 @@ class Operand(NamedTuple):
     """The site whose value this is, or None if it was computed or came from elsewhere."""
 
 
+class View(NamedTuple):
+    """What an array is of a site."""
+
+    source: str
+    order: tuple[int, ...] | None = None
+    """For each of its units, that unit's place in the site; None if they are in the same order."""
+
+
 class Pairing(NamedTuple):
     """The arguments of a `couple` call."""
 
     left: Operand
     weight: Array
     right: Operand
-    pattern: Pattern | None
-    """For an edge list, whose `weight` is a vector."""
+    pattern: Operator | None
+    """For an edge list or a convolution."""
 
     @property
     def operands(self) -> tuple[Operand, Operand]:
@@ -92,7 +100,7 @@ class Recording:
     params: dict[str, Param] = field(default_factory=dict, init=False)
     messages: dict[str, Message] = field(default_factory=dict, init=False)
     has_data_plate: bool = field(default=False, init=False)
-    _aliases: list[tuple[Any, str]] = field(default_factory=list, init=False)
+    _aliases: list[tuple[Any, View]] = field(default_factory=list, init=False)
     _defaults: dict[str, tuple[Any, bool]] = field(default_factory=dict, init=False)
 
     def run(self) -> Recording:
@@ -131,19 +139,19 @@ class Recording:
     def pairings(self) -> dict[str, Pairing]:
         return {name: site.pairing for name, site in self.sites.items() if site.pairing}
 
-    def add_alias(self, value: Any, name: str) -> None:
-        """Note that the array `value` stands for the site `name`."""
-        self._aliases.append((value, name))
+    def add_alias(self, value: Any, view: View) -> None:
+        """Note that the array `value` stands for a site."""
+        self._aliases.append((value, view))
 
-    def source(self, value: Any) -> str | None:
+    def view(self, value: Any) -> View | None:
         """The site that `value` stands for. An array keeps its identity, so none is guessed."""
-        names = sorted({name for alias, name in self._aliases if alias is value})
-        if len(names) > 1:
+        views = {view.source: view for alias, view in self._aliases if alias is value}
+        if len(views) > 1:
             raise ValueError(
-                f"One array is observed at the sites {quoted(names)}, so it is unclear which of "
-                "them is meant. Use the value that `sample` returns."
+                f"One array is observed at the sites {quoted(sorted(views))}, so it is unclear "
+                "which of them is meant. Use the value that `sample` returns."
             )
-        return names[0] if names else None
+        return next(iter(views.values()), None)
 
     def _before(self, message: Message) -> None:
         name = message.get("name")
@@ -181,7 +189,8 @@ class Recording:
         if name in self.sites:
             raise ValueError(f"The model uses the site name {name!r} twice. Rename one.")
         about, given = self.host.describe(message, self.messages), message["value"]
-        parent = None if about.drive is None else self.source(about.drive.codes)
+        codes = None if about.drive is None else self.view(about.drive.codes)
+        parent = codes.source if codes and codes.order is None else None
         if name in self._defaults and not message["is_observed"]:
             stand_in = self._defaults[name][0]
             given = None if stand_in is None or stand_in is given else given
@@ -189,7 +198,7 @@ class Recording:
             message["value"] = self.host.site_value(
                 self.site_values.get(name, message["value"]), about
             )
-            self.add_alias(message["value"], name)
+            self.add_alias(message["value"], View(name))
         infer = message["infer"]
         site = Site(
             name,
@@ -203,7 +212,7 @@ class Recording:
         )
         self.sites[name] = site
         if given is not None and not about.is_factor:
-            self.add_alias(given, name)
+            self.add_alias(given, View(name))
             self._check_width(site, tuple(site.value.shape))
         if site.partial is not None:
             self._check_width(site, tuple(site.partial.shape))

@@ -145,7 +145,7 @@ def _ingredients(recording: Recording, site: Site) -> Iterator[tuple[str, list[A
         yield "weight", [site.pairing.weight]
         yield "operand", [x.value for x in site.pairing.operands if x.source is None]
     elif about.declared is not None:
-        drive = [] if about.drive is None else about.drive[bool(site.parent) :]
+        drive = [] if about.drive is None else about.drive[bool(site.parent) : 2]
         yield "distribution", [*about.declared[1:], *drive]
     else:
         yield "prior", tree_leaves(about.prior)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -16,14 +16,12 @@ from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.binding import check_model
 from ebmppl.ppl.checks import check_values
 from ebmppl.ppl.data import as_numpy
-from ebmppl.ppl.host import Host, Message, Model
+from ebmppl.ppl.host import Host, Hosted, Message, Model
 from ebmppl.ppl.reader import Call, Reader
 
 
-class Sampler:
+class Sampler(Hosted):
     """A Markov kernel, and the model whose free sites it samples."""
-
-    host: ClassVar[Host]
 
     def __init__(self, model: Model, kernel: Kernel) -> None:
         check_model(model)

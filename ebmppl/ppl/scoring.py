@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -20,11 +21,11 @@ from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.codes import evidence_for
 from ebmppl.ppl.evidence import Evidence, read_without_data, visible_moments
 from ebmppl.ppl.guide import Guide
-from ebmppl.ppl.guides import MAX_ROW_BITS, MeanFieldGuide, first_that_applies
+from ebmppl.ppl.guides import MAX_ROW_BITS, MeanFieldGuide
 from ebmppl.ppl.host import Host, Model, make_key
 from ebmppl.ppl.reader import Reader
 
-_METHODS = ["auto", "exact", "ais"]
+_METHODS = ["auto", "exact", "ais", "raise"]
 _NUM_CHAINS, _NUM_TEMPERATURES = 100, 10_000
 _ROW_CHAINS, _ROW_TEMPERATURES = 16, 500
 
@@ -59,7 +60,8 @@ def log_partition(
 
     Args:
         model: a model function with its parameters bound.
-        method: "exact", "ais", or "auto", which is exact if that needs at most 2^25 states.
+        method: "exact", "ais", or "auto", which is exact if that needs at most 2^25 states. Or
+            "raise", for reverse AIS from rows of `data`, which tends to err high where AIS errs low.
         data: rows like those that the model was trained on. AIS starts from their means, and
             without them from a pilot run's. A model with covariates needs them, and has a log Z
             for each row.
@@ -99,7 +101,8 @@ def log_likelihood(
             row's posterior. "variational" is the bound of `guide`, and "importance" the tighter
             one of sampling from it. "auto" is exact up to 2^16 states a row. Beyond that it
             samples from `guide` if there is one, and else anneals a directed model and takes the
-            mean-field bound of an undirected one.
+            mean-field bound of an undirected one. "raise" is "auto" with log Z by reverse AIS,
+            which tends to be conservative.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         guide: a `MeanFieldGuide`, which is the default, or a trained `AmortizedGuide`.
         num_chains: the number of AIS runs, or of draws from the guide. By default 100, but 16 runs
@@ -150,7 +153,7 @@ def _posterior_method(method: str, model: Model, first: Declaration, guide: Guid
         return "exact"
     if guide is not None:
         return "importance"
-    has_mean_field = first_that_applies(model, first, MeanFieldGuide) is not None
+    has_mean_field = MeanFieldGuide._on(first.recording.host)(model)._obstacle(first) is None
     return "variational" if has_mean_field and not is_directed else "ais"
 
 
@@ -180,9 +183,8 @@ def _log_partition_for(evidence: Evidence, settings: Settings) -> Estimate:
     first = evidence.first.batch
     if first.has_covariates:
         return estimate_log_mass([_per_row(d) for d in evidence], settings)
-    if not first.visible or first.core.names != first.model.names:
-        return estimate_log_mass([first.core], settings)
-    return estimate_log_mass([first.model], settings, lambda: (first, visible_moments(evidence)))
+    summary = functools.cache(lambda: (first, visible_moments(evidence)))
+    return estimate_log_mass([first.core], settings, summary if first.visible else None)
 
 
 def _per_row(declaration: Declaration) -> Target:

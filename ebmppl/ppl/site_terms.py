@@ -32,10 +32,9 @@ def natural(site: Site, rows: Shape, like: Array) -> tuple[Natural, Array]:
     """A declared site's natural parameters, and the constant that normalizes its distribution."""
     assert site.about.declared is not None
     (family, bias, *others), shape = site.about.declared, site.shape[len(rows) :]
-    if site.about.drive is not None:
-        bias = driven(
-            *tree_map(lambda x: backend(like).asarray(x, like), (*site.about.drive, bias))
-        )
+    if (drive := site.about.drive) is not None:
+        codes, weight, bias = (backend(like).asarray(x, like) for x in (*drive[:2], bias))
+        bias = driven(codes, weight, bias, drive.pattern)
     own = family.natural(*tree_map(lambda x: flat(x, shape, like), (bias, *others)))
     constant = -family.log_normalizer(own).sum(-1)
     if (factor := strength(site, like)) is None:
@@ -51,7 +50,16 @@ def link(site: Site, like: Array, is_layer: bool) -> Link:
     arrays = about.declared.bias, about.declared.scale, None if is_layer else site.value
     weight = backend(like).asarray(about.drive.weight, like)
     bias, scale, value = tree_map(lambda x: flat(x, shape, like), arrays)
-    return Link(site.parent, site.name, weight, bias, scale, value, strength(site, like))
+    return Link(
+        site.parent,
+        site.name,
+        weight,
+        bias,
+        scale,
+        value,
+        strength(site, like),
+        about.drive.pattern,
+    )
 
 
 def coupling(site: Site, left: str, right: str, like: Array) -> Coupling:

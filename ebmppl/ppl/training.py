@@ -54,7 +54,10 @@ class Training:
             n: start.params[n] for n, x in first.recording.params.items() if x.is_frozen
         }
         self._pulls = find_pulls(first.recording, start.biases, first.target.names)
-        self._dictionaries = atoms.dictionaries(first)
+        dense = {link.child for link in first.target.links if link.pattern is None}
+        self._dictionaries = {
+            n: site for n, site in atoms.dictionaries(first).items() if site in dense
+        }
         self.run = self._ops.jit(self._run)
         self.review = self._ops.jit(self._review)
         self._residuals = self._ops.jit(self._unexplained)

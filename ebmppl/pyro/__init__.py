@@ -7,9 +7,12 @@ from ebmppl.ppl import codes as _codes
 from ebmppl.ppl import explain as _explain
 from ebmppl.ppl import fit as _fit
 from ebmppl.ppl import freezing as _freezing
+from ebmppl.ppl import pretraining as _pretraining
 from ebmppl.ppl import primitives as _primitives
 from ebmppl.ppl import run_chains as _run_chains
 from ebmppl.ppl import scoring as _scoring
+from ebmppl.ppl import unrolling as _unrolling
+from ebmppl.ppl.convolution import Convolution
 from ebmppl.ppl.edge_list import EdgeList
 from ebmppl.ppl.host import bind as _bind
 
@@ -21,19 +24,29 @@ except ModuleNotFoundError as error:
     ) from error
 
 from ebmppl.pyro import models
-from ebmppl.pyro.directed import (
+from ebmppl.pyro.distributions import (
     GroupLaplace,
     LinearBernoulli,
     LinearNormal,
+    OneHot,
     SpikeAndSlab,
+    Spin,
     unit_norm,
 )
-from ebmppl.pyro.distributions import OneHot, Spin
-from ebmppl.pyro.guides import AmortizedGuide, LISTAGuide, MAPGuide, MeanFieldGuide, PSDGuide
+from ebmppl.pyro.guides import (
+    AmortizedGuide,
+    AutoencoderGuide,
+    LinearProbe,
+    LISTAGuide,
+    MAPGuide,
+    MeanFieldGuide,
+    PSDGuide,
+)
 from ebmppl.pyro.host import HOST as _HOST
 from ebmppl.pyro.kernels import (
     BlockGibbs,
     CustomKernel,
+    DenoisingChain,
     DiscreteLangevin,
     FastWeights,
     GibbsWithGradients,
@@ -52,6 +65,7 @@ from ebmppl.pyro.objectives import (
 couple = _bind(_HOST, _primitives.couple)
 data_plate = _bind(_HOST, _primitives.data_plate)
 reshape = _bind(_HOST, _primitives.reshape)
+transpose = _bind(_HOST, _primitives.transpose)
 clamp = _bind(_HOST, _binding.clamp)
 with_params = _bind(_HOST, _binding.with_params)
 freeze = _bind(_HOST, _freezing.freeze)
@@ -59,6 +73,8 @@ explain = _bind(_HOST, _explain.explain)
 run_chains = _bind(_HOST, _run_chains.run_chains)
 binarize = _bind(_HOST, _binarize.binarize)
 fit = _bind(_HOST, _fit.fit)
+pretrain = _bind(_HOST, _pretraining.pretrain)
+unroll = _bind(_HOST, _unrolling.unroll)
 encode = _bind(_HOST, _codes.encode)
 decode = _bind(_HOST, _codes.decode)
 amortization_gap = _bind(_HOST, _codes.amortization_gap)
@@ -69,9 +85,12 @@ log_likelihood = _bind(_HOST, _scoring.log_likelihood)
 __all__ = [
     "MLP",
     "AmortizedGuide",
+    "AutoencoderGuide",
     "BlockGibbs",
     "ContrastiveDivergence",
+    "Convolution",
     "CustomKernel",
+    "DenoisingChain",
     "DiscreteLangevin",
     "EdgeList",
     "ExactLikelihood",
@@ -83,6 +102,7 @@ __all__ = [
     "LISTAGuide",
     "LinearBernoulli",
     "LinearNormal",
+    "LinearProbe",
     "MAPGuide",
     "MeanFieldGuide",
     "OneHot",
@@ -107,8 +127,11 @@ __all__ = [
     "log_likelihood",
     "log_partition",
     "models",
+    "pretrain",
     "reshape",
     "run_chains",
+    "transpose",
     "unit_norm",
+    "unroll",
     "with_params",
 ]

@@ -10,7 +10,24 @@ from pyro.distributions import TorchDistribution, constraints
 from ebmppl.arrays import Array, Shape, torch_backend
 from ebmppl.density import families
 from ebmppl.density.families import Natural
+from ebmppl.pyro.directed import (
+    GroupLaplace,
+    LinearBernoulli,
+    LinearNormal,
+    SpikeAndSlab,
+    unit_norm,
+)
 from ebmppl.pyro.supports import InFamily
+
+__all__ = [
+    "GroupLaplace",
+    "LinearBernoulli",
+    "LinearNormal",
+    "OneHot",
+    "SpikeAndSlab",
+    "Spin",
+    "unit_norm",
+]
 
 
 def _as_logits(logits: Any) -> Array:

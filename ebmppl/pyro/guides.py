@@ -1,6 +1,6 @@
-"""The guides on Pyro."""
+"""The guides, and the probe of their codes, on Pyro."""
 
-from ebmppl.ppl import guides
+from ebmppl.ppl import guides, probe
 from ebmppl.pyro.host import HOST
 
 
@@ -26,4 +26,14 @@ class LISTAGuide(guides.LISTAGuide):
 
 class AmortizedGuide(guides.AmortizedGuide):
     __doc__ = guides.AmortizedGuide.__doc__
+    host = HOST
+
+
+class AutoencoderGuide(guides.AutoencoderGuide):
+    __doc__ = guides.AutoencoderGuide.__doc__
+    host = HOST
+
+
+class LinearProbe(probe.LinearProbe):
+    __doc__ = probe.LinearProbe.__doc__
     host = HOST

@@ -15,11 +15,12 @@ from pyro.poutine.util import site_is_subsample
 from ebmppl.arrays import Array, Backend, Key, Shape, torch_backend
 from ebmppl.density.families import Family
 from ebmppl.posteriors.networks import Network
+from ebmppl.posteriors.stages import Unrolled
 from ebmppl.ppl.data import as_numpy
 from ebmppl.ppl.host import Description, Hook, Host, Message, Optimizer
-from ebmppl.pyro import directed, messages, provenance, store
+from ebmppl.pyro import distributions, messages, provenance, store
 from ebmppl.pyro.handlers import Intercept, declared_value
-from ebmppl.pyro.networks import TorchNetwork
+from ebmppl.pyro.networks import TorchNetwork, UnrolledModule
 from ebmppl.pyro.optimizers import PyroOptimizer, ScheduledAdam
 
 
@@ -36,7 +37,7 @@ class PyroHost:
 
     @property
     def our_dist(self) -> Any:
-        return directed
+        return distributions
 
     def param(
         self, name: str, init: Array | Callable[[Key], Array], constraint: Any = None
@@ -178,6 +179,9 @@ class PyroHost:
 
     def network(self, module: Any) -> Network | None:
         return TorchNetwork(module) if isinstance(module, torch.nn.Module) else None
+
+    def module(self, network: Unrolled) -> Any:
+        return UnrolledModule(network)
 
     def optimizer(self, optimizer: Any) -> Optimizer:
         return PyroOptimizer(optimizer)

@@ -14,7 +14,7 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from ebmppl.arrays import Array, Key
 from ebmppl.density.target import Batch
 from ebmppl.kernels.base import Kernel
-from ebmppl.ppl import driven_samplers, samplers, sweep_samplers, tempered_samplers
+from ebmppl.ppl import denoising_chain, driven_samplers, samplers, sweep_samplers, tempered_samplers
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.host import Model
 from ebmppl.pyro.host import HOST
@@ -138,3 +138,7 @@ class FastWeights(driven_samplers.FastWeights, PyroSampler):
 
 class Herding(driven_samplers.Herding, PyroSampler):
     __doc__ = driven_samplers.Herding.__doc__
+
+
+class DenoisingChain(denoising_chain.DenoisingChain, PyroSampler):
+    __doc__ = denoising_chain.DenoisingChain.__doc__

@@ -1,8 +1,9 @@
-"""A torch module as a pure function of its weights."""
+"""A torch module as a pure function of its weights, and the other way round."""
 
 from __future__ import annotations
 
 import copy
+import operator
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from ebmppl.arrays import Array, Key
 from ebmppl.posteriors.base import Weights
 from ebmppl.posteriors.networks import Network
+from ebmppl.posteriors.stages import Unrolled
 
 
 class TorchNetwork(Network):
@@ -22,3 +24,22 @@ class TorchNetwork(Network):
 
     def __call__(self, weights: Weights, inputs: list[Array]) -> Any:
         return torch.func.functional_call(self._module, weights, tuple(inputs))
+
+
+class UnrolledModule(torch.nn.Module):
+    """A feed-forward network on rows, which it flattens. Its parameters are named as "0.weight"."""
+
+    def __init__(self, network: Unrolled) -> None:
+        super().__init__()
+        self._names = list(network.weights)
+        self._outline = network.with_weights(dict.fromkeys(self._names))
+        for i in range(len(network.stages)):
+            self.add_module(str(i), torch.nn.Module())
+        for name, x in network.weights.items():
+            place, _, part = name.partition(".")
+            own = x.detach().clone(memory_format=torch.contiguous_format)
+            self.get_submodule(place).register_parameter(part, torch.nn.Parameter(own))
+
+    def forward(self, x: Array) -> Array:
+        weights = {name: operator.attrgetter(name)(self) for name in self._names}
+        return self._outline.with_weights(weights)(x)

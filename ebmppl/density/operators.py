@@ -1,0 +1,86 @@
+"""Matrices with structure, which are applied without being written out."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmppl.arrays import Array, Shape, backend
+
+
+class Operator(ABC):
+    """How an array of weights makes up a matrix. Equal operators share compiled code."""
+
+    shape: tuple[int, int]
+
+    @abstractmethod
+    def times(self, weights: Array, x: Array, transposed: bool = False) -> Array:
+        """x @ matrix, or x @ matrix.T."""
+
+    def dense(self, weights: Array) -> Array:
+        """The matrix written out."""
+        is_tall = self.shape[0] > self.shape[1]
+        identity = backend(weights).asarray(np.eye(min(self.shape)), weights)
+        product = self.times(weights, identity, transposed=is_tall)
+        return product.mT if is_tall else product
+
+
+@dataclass(frozen=True)
+class Stencil(Operator):
+    """A convolution: from a flat image to flat maps or, if `is_flipped`, the other way.
+
+    With `pool_size`, the units of each square pool of a map are consecutive. With `input_pool_size`,
+    each pixel is the sum of such a pool.
+    """
+
+    image_shape: Shape
+    filter_shape: Shape
+    stride: int
+    pool_size: int
+    input_pool_size: int
+    is_flipped: bool = False
+
+    @property
+    def grid(self) -> Shape:
+        """The maps' number, height and width, before any pooling."""
+        sides = zip(self.image_shape[1:], self.filter_shape[2:], strict=True)
+        return self.filter_shape[0], *((side - width) // self.stride + 1 for side, width in sides)
+
+    @property
+    def shape(self) -> tuple[int, int]:  # type: ignore[override]
+        pixels, units = math.prod(self.image_shape) * self.input_pool_size**2, math.prod(self.grid)
+        return (units, pixels) if self.is_flipped else (pixels, units)
+
+    def times(self, weights: Array, x: Array, transposed: bool = False) -> Array:
+        ops, rows, filters = backend(x), x.shape[:-1], weights.reshape(self.filter_shape)
+        (count, height, width), pool, inputs = self.grid, self.pool_size, self.input_pool_size**2
+        if transposed == self.is_flipped:
+            images = x.reshape((-1, *self.image_shape, inputs)).sum(-1)
+            maps = ops.convolve(images, filters, self.stride, transposed=False)
+            pools = maps.reshape((-1, height // pool, pool, width // pool, pool)).swapaxes(2, 3)
+            return pools.reshape((*rows, -1))
+        maps = x.reshape((-1, height // pool, width // pool, pool, pool)).swapaxes(2, 3)
+        maps = maps.reshape((-1, count, height, width))
+        images = ops.convolve(maps, filters, self.stride, transposed=True).reshape((*rows, -1))
+        return images if inputs == 1 else ops.xp.repeat(images, inputs, axis=-1)
+
+
+@dataclass(frozen=True)
+class Reordered(Operator):
+    """`inner`, whose i-th row is for the unit `left[i]`, and its j-th column for `right[j]`."""
+
+    inner: Operator
+    left: tuple[int, ...]
+    right: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:  # type: ignore[override]
+        return self.inner.shape
+
+    def times(self, weights: Array, x: Array, transposed: bool = False) -> Array:
+        start, end = (self.right, self.left) if transposed else (self.left, self.right)
+        product = self.inner.times(weights, backend(x).take(x, np.array(start)), transposed)
+        return backend(x).take(product, np.argsort(end))

@@ -1,0 +1,182 @@
+"""Models whose weights are filters, slid over an image."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
+from typing import Any, ClassVar
+
+from ebmppl.arrays import Array, Shape
+from ebmppl.density.families import Bernoulli, OneHot
+from ebmppl.errors import check_choice, check_count, check_positive
+from ebmppl.models.parts import VISIBLE_KINDS, bias, dictionary, site_name, units, weight
+from ebmppl.ppl.convolution import Convolution, checked_image_shape, map_shape, stencil
+from ebmppl.ppl.host import Host, Params
+from ebmppl.ppl.pretraining import Options, Stackable
+from ebmppl.ppl.primitives import couple, data_plate, reshape
+
+
+@dataclass(frozen=True)
+class _Filtered:
+    host: ClassVar[Host]
+    image_shape: Sequence[int]
+    num_filters: int
+    filter_size: int
+    stride: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "image_shape", checked_image_shape(self.image_shape))
+        check_count("num_filters", self.num_filters)
+        check_count("filter_size", self.filter_size)
+        self._map_shape()
+
+    def _map_shape(self, pool_size: int = 1) -> Shape:
+        return map_shape(
+            stencil(tuple(self.image_shape), self._filter_shape, self.stride, pool_size, 1)
+        )
+
+    @property
+    def _filter_shape(self) -> Shape:
+        return self.num_filters, self.image_shape[0], self.filter_size, self.filter_size
+
+    def _flat_images(self, v: Array | None) -> Array | None:
+        if v is None or v.ndim <= 2:
+            return v
+        if (1, *v.shape[1:])[-3:] != self.image_shape or v.ndim > 4:
+            raise ValueError(
+                f"The model takes images of shape {self.image_shape}, channels first or flattened, "
+                f"but the rows have the shape {tuple(v.shape[1:])}."
+            )
+        return v.reshape((len(v), -1))
+
+    def _flat(self, x: Array, ndim: int) -> Array:
+        return reshape(self.host, x, (*x.shape[:-ndim], -1))
+
+
+@dataclass(frozen=True)
+class ConvolutionalRBM(_Filtered):
+    """A convolutional RBM with probabilistic max-pooling (Lee, Grosse, Ranganath and Ng 2009).
+
+    Of each pool of hidden units, at most one is on. Call it with images, or with flattened ones.
+
+    Sites: "v", which is flat, and "h", shaped as `Convolution.map_shape` says.
+    Params: the filters "W" (num_filters, channels, filter_size, filter_size), a bias "b" for each
+    channel, and a bias "c" for each filter.
+
+    Args:
+        image_shape: (channels, height, width), or (height, width).
+        pool_size: the side of a pool. At 1, the hidden units are Bernoulli.
+        visible: "bernoulli", or "normal" with a scale of 1, for standardized data.
+    """
+
+    _: KW_ONLY
+    pool_size: int = 1
+    visible: str = "bernoulli"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._map_shape(self.pool_size)
+        check_choice("visible", self.visible, VISIBLE_KINDS)
+
+    def __call__(self, v: Array | None = None) -> None:
+        with data_plate(self.host, v):
+            self._layer_above(self._pixels(v), "h", "", 1)
+
+    def _pixels(self, v: Array | None) -> Array:
+        host, (channels, *sides) = self.host, self.image_shape
+        b = host.ops.xp.repeat(bias(host, "b", channels), math.prod(sides))
+        return units(host, "v", self.visible, b, self._flat_images(v))
+
+    def _layer_above(self, below: Array, site: str, suffix: str, input_pool_size: int) -> Array:
+        host, pools = self.host, {"pool_size": self.pool_size, "input_pool_size": input_pool_size}
+        W = Convolution(
+            weight(host, f"W{suffix}", *self._filter_shape), self.image_shape, self.stride, **pools
+        )
+        c = host.ops.xp.repeat(
+            bias(host, f"c{suffix}", self.num_filters), math.prod(W.map_shape[1:])
+        )
+        family = Bernoulli() if self.pool_size == 1 else OneHot(self.pool_size**2, allow_off=True)
+        h = self._flat(host.layer(site, family, c.reshape(W.map_shape)), len(W.map_shape))
+        couple(host, f"under_{site}", below, W, h)
+        return h
+
+
+@dataclass(frozen=True)
+class ConvolutionalDBN(Stackable):
+    """Convolutional RBMs, each coupled to the pools of the one below (Lee et al. 2009).
+
+    As in that paper it is undirected throughout, and `ebm.pretrain(model, data)` stacks the RBMs'
+    weights as they are. Codes and samples then use evidence from above as well as below.
+
+    Sites: "v", "h1", "h2" and so on. Params: "b", and "W1", "c1", "W2", "c2" and so on.
+
+    Args:
+        layers: `ConvolutionalRBM`s from the bottom up. Each one's images are the pooled maps below.
+    """
+
+    host: ClassVar[Host]
+    layers: Sequence[Any]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", tuple(self.layers))
+        if not self.layers or not all(isinstance(x, ConvolutionalRBM) for x in self.layers):
+            raise TypeError(f"layers must be a list of ConvolutionalRBMs, not {self.layers!r:.80}.")
+        for level, (lower, upper) in enumerate(pairwise(self.layers), start=1):
+            pools = lower._map_shape(lower.pool_size)[:3]
+            if upper.image_shape != pools or upper.visible != "bernoulli":
+                raise ValueError(
+                    f"The layers don't chain: layer {level} gives binary images of shape {pools}, "
+                    f"but layer {level + 1} takes {upper.visible} ones of shape {upper.image_shape}."
+                )
+
+    def __call__(self, v: Array | None = None) -> None:
+        with data_plate(self.host, v):
+            x, pool_size = self.layers[0]._pixels(v), 1
+            for level, rbm in enumerate(self.layers, start=1):
+                x, pool_size = (
+                    rbm._layer_above(x, site_name(level), str(level), pool_size),
+                    rbm.pool_size,
+                )
+
+    def _learners(self) -> list[Options]:
+        return [{"model": rbm} for rbm in self.layers]
+
+    def _stacked(self, learned: list[Params]) -> tuple[Params, None]:
+        own = {f"{name}{k}": rbm[name] for k, rbm in enumerate(learned, start=1) for name in "Wc"}
+        return {"b": learned[0]["b"], **own}, None
+
+
+@dataclass(frozen=True)
+class ConvolutionalSparseCoding(_Filtered):
+    """`SparseCoding` with a Laplace prior, whose atoms are filters placed all over the image.
+
+    `MAPGuide` and `PSDGuide` both apply (Kavukcuoglu et al. 2010). Call it with images, or with
+    flattened ones.
+
+    Sites: "h" (num_filters, height, width), and "v", which is flat.
+    Params: "D" (num_filters, channels · filter_size²), whose rows have length 1.
+    """
+
+    _: KW_ONLY
+    prior_scale: float = 1.0
+    noise_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("prior_scale", self.prior_scale)
+        check_positive("noise_scale", self.noise_scale)
+
+    def __call__(self, v: Array | None = None) -> None:
+        host, atoms = (
+            self.host,
+            dictionary(self.host, self.num_filters, math.prod(self._filter_shape[1:])),
+        )
+        D = Convolution(atoms, self.image_shape, self.stride, filter_size=self.filter_size)
+        prior = host.dist.Laplace(0.0, self.prior_scale * host.ops.xp.ones(D.map_shape))
+        with data_plate(host, v):
+            h = self._flat(host.sample("h", prior.to_event(3)), 3)
+            host.sample(
+                "v", host.our_dist.LinearNormal(h, D, self.noise_scale), self._flat_images(v)
+            )

@@ -1,0 +1,157 @@
+"""The encoder of an auto-encoder: one value for the codes, trained through the decoder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ebmppl.arrays import Array, Key, backend, detached, tree_map
+from ebmppl.density.families import Normal
+from ebmppl.density.links import Link
+from ebmppl.density.priors import Exponential
+from ebmppl.density.target import Batch, Target, Values
+from ebmppl.errors import check_choice, check_fraction, check_positive
+from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, clamp_obstacle
+from ebmppl.posteriors.networks import Network, visible_inputs
+from ebmppl.posteriors.stages import ACTIVATIONS, Stage
+
+_MIN_MEAN = 1e-6
+
+
+@dataclass(frozen=True)
+class Corruption:
+    kind: str
+    level: float
+
+    def __post_init__(self) -> None:
+        check_choice("corruption", self.kind, ["gaussian", "masking", "salt_and_pepper"])
+        (check_positive if self.kind == "gaussian" else check_fraction)(
+            "corruption_level", self.level
+        )
+
+    def __call__(self, key: Key, values: Values) -> Values:
+        keys = iter(backend(key).split(key, len(values)))
+        return tree_map(lambda x: self._corrupted(next(keys), x), values)
+
+    def _corrupted(self, key: Key, x: Array) -> Array:
+        ops, shape = backend(x), tuple(x.shape)
+        if self.kind == "gaussian":
+            return x + self.level * ops.normal(key, shape, x)
+        chance = ops.uniform(key, shape, x)
+        salt = ops.asarray(chance < self.level / 2, x) if self.kind == "salt_and_pepper" else 0.0
+        return ops.xp.where(chance < self.level, salt, x)
+
+
+@dataclass(frozen=True)
+class Penalties:
+    sparsity_target: float | None
+    sparsity_weight: float
+    contraction: float
+    higher_order: float
+    higher_order_scale: float
+
+    def __post_init__(self) -> None:
+        if self.sparsity_target is not None:
+            check_fraction("sparsity_target", self.sparsity_target)
+        check_positive("higher_order_scale", self.higher_order_scale)
+        for name in ("sparsity_weight", "contraction", "higher_order"):
+            if getattr(self, name) != 0:
+                check_positive(name, getattr(self, name))
+
+    def on_means(self, codes: Array) -> Array | float:
+        """Σ KL(target ‖ each unit's mean over the rows), up to a constant."""
+        if (target := self.sparsity_target) is None:
+            return 0.0
+        xp = backend(codes).xp
+        means = xp.clip(codes.reshape((-1, codes.shape[-1])).mean(0), _MIN_MEAN, 1 - _MIN_MEAN)
+        return (
+            -self.sparsity_weight * (target * xp.log(means) + (1 - target) * xp.log1p(-means)).sum()
+        )
+
+    def on_jacobian(self, key: Key, stage: Stage, x: Array) -> Array:
+        """Row k of the Jacobian is the slope of unit k, times its weights."""
+        ops, slopes = backend(x), stage.slopes(stage(x))
+        lengths = replace(stage, weight=stage.weight**2).product(
+            ops.xp.ones_like(x.reshape((-1, x.shape[-1]))[0])
+        )
+        squares = self.contraction * slopes**2
+        if self.higher_order:
+            nearby = x + self.higher_order_scale * ops.normal(key, tuple(x.shape), x)
+            squares = squares + self.higher_order * (slopes - stage.slopes(stage(nearby))) ** 2
+        return squares @ lengths
+
+
+@dataclass(frozen=True)
+class Autoencoder(PointInference):
+    encoder: str | Network
+    is_tied: bool
+    corruption: Corruption | None
+    penalties: Penalties
+
+    def __post_init__(self) -> None:
+        if isinstance(self.encoder, str):
+            check_choice("A named encoder", self.encoder, ACTIVATIONS)
+        elif self.is_tied or self._is_contractive:
+            raise ValueError(
+                "tied, contraction and higher_order need the built-in layer. Name its activation as "
+                "the encoder; for depth, stack such layers with ebm.pretrain."
+            )
+        if self.penalties.sparsity_target is not None and self.encoder != "sigmoid":
+            raise ValueError('sparsity_target is a probability, so it needs encoder="sigmoid".')
+
+    @property
+    def _is_contractive(self) -> bool:
+        return bool(self.penalties.contraction or self.penalties.higher_order)
+
+    def obstacle(self, posterior: Target) -> str | None:
+        if len(posterior.layers) != 1 or not isinstance(posterior.layers[0].family, Normal):
+            return "it needs one hidden layer of real codes. Use ebm.AmortizedGuide(model)."
+        if isinstance(self.encoder, str) and len(posterior.links) != 1:
+            return "its built-in layer mirrors one linear child. Give a network as the encoder."
+        if isinstance(posterior.layers[0].prior, Exponential) and self.encoder not in (
+            "sigmoid",
+            "relu",
+        ):
+            return 'the codes are non-negative. Use encoder="relu".'
+        return clamp_obstacle(posterior)
+
+    def init(self, key: Key, batch: Batch) -> Weights:
+        if isinstance(self.encoder, Network):
+            return self.encoder.init(key, visible_inputs(batch), batch.hidden[0].size)
+        atoms = batch.posterior.links[0].weight
+        bias = batch.model.ops.xp.zeros_like(atoms.reshape((len(atoms), -1))[:, 0])
+        return {"bias": bias} if self.is_tied else {"bias": bias, "weight": 1.0 * atoms}
+
+    def stage(self, link: Link, weights: Weights) -> Stage:
+        assert isinstance(self.encoder, str)
+        return Stage.up(link, weights.get("weight", link.weight), weights["bias"], self.encoder)
+
+    def codes(self, batch: Batch, weights: Weights) -> Codes:
+        (layer,) = batch.hidden
+        if isinstance(self.encoder, str):
+            (link,) = batch.model.links_from(layer.name, batch.visible)
+            return Codes({layer.name: self.stage(link, weights)(link.value)})
+        inputs = visible_inputs(batch)
+        codes = self.encoder(weights, inputs)
+        shape, count = tuple(getattr(codes, "shape", ())), len(inputs[0])
+        if shape not in ((count, *layer.shape), (count, layer.size)):
+            raise ValueError(
+                f"The encoder must return {layer.size} codes for each of {count} rows, in one "
+                f"array, but its result has the shape {shape}."
+            )
+        return Codes({layer.name: codes.reshape((*batch.rows, layer.size))})
+
+    def noisy_codes(self, key: Key, batch: Batch, weights: Weights) -> Values:
+        if self.corruption is not None:
+            batch = replace(batch, visible=self.corruption(key, batch.visible))
+        return self.codes(batch, weights).means
+
+    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
+        corruption_key, nearby_key = backend(key).split(key)
+        posterior, codes = batch.posterior, self.noisy_codes(corruption_key, batch, weights)
+        score = posterior.log_density(codes) - self.penalties.on_means(codes[posterior.names[0]])
+        if self._is_contractive:
+            (link,) = posterior.links
+            score = score - self.penalties.on_jacobian(
+                nearby_key, self.stage(link, weights), link.value
+            )
+        return Phase(score, detached(codes))

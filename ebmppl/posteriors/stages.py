@@ -1,0 +1,101 @@
+"""Feed-forward layers: what a one-layer learner computes, and the network that a stack makes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from ebmppl.arrays import Array, array_tree, backend
+from ebmppl.density.families import Natural, OneHot
+from ebmppl.density.links import Link
+from ebmppl.density.operators import Operator
+
+ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear")
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """gain · activation(x @ weight + bias). Its arrays but the weight have an entry for each atom."""
+
+    weight: Array
+    bias: Array
+    activation: str | OneHot = field(metadata={"static": True})
+    """One of `ACTIVATIONS`, "shrink", or a softmax over groups; with `allow_off`, their sums."""
+    pattern: Operator | None = field(default=None, metadata={"static": True})
+    is_transposed: bool = field(default=False, metadata={"static": True})
+    gain: Array | None = None
+    threshold: Array | None = None
+
+    @classmethod
+    def up(cls, link: Link, weight: Array, bias: Array, activation: str) -> Stage:
+        """From a link's child to its parent, with a weight shaped like the link's own."""
+        return cls(weight, link.for_units(bias), activation, link.pattern, is_transposed=True)
+
+    @classmethod
+    def down(cls, link: Link) -> Stage:
+        return cls(link.weight, link.bias, "linear" if link.is_normal else "sigmoid", link.pattern)
+
+    def product(self, x: Array) -> Array:
+        if self.pattern is not None:
+            return self.pattern.times(self.weight, x, self.is_transposed)
+        return x @ (self.weight.mT if self.is_transposed else self.weight)
+
+    def __call__(self, x: Array) -> Array:
+        y = self.activated(self.product(x) + self.bias)
+        return y if self.gain is None else self.gain * y
+
+    def slopes(self, y: Array) -> Array:
+        """The derivative of one of `ACTIVATIONS`, from its output."""
+        if self.activation in ("relu", "linear"):
+            return backend(y).asarray((y > 0) | (self.activation == "linear"), y)
+        return y * (1 - y) if self.activation == "sigmoid" else 1 - y * y
+
+    def activated(self, drive: Array) -> Array:
+        ops, kind = backend(drive), self.activation
+        if isinstance(kind, OneHot):
+            means = kind.mean(Natural(drive))
+            return kind.grouped(means).sum(-1) if kind.allow_off else means
+        if kind == "shrink":
+            return ops.soft_threshold(drive, abs(self.threshold))
+        if kind == "relu":
+            return ops.xp.clip(drive, min=0.0)
+        return {"sigmoid": ops.sigmoid, "tanh": ops.xp.tanh, "linear": lambda x: x}[kind](drive)
+
+    def centered(self, mean: Array) -> Stage:
+        """The same function of x − mean."""
+        return replace(self, bias=self.bias - self.product(mean))
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Unrolled:
+    """A feed-forward network on rows, which it flattens. On JAX it is a pytree of its weights."""
+
+    stages: tuple[Stage, ...]
+
+    def __call__(self, x: Array) -> Array:
+        like = self.stages[0].weight
+        x = backend(like).asarray(x, like)
+        x = x.reshape((len(x), -1))
+        for stage in self.stages:
+            x = stage(x)
+        return x
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """By names such as "0.weight"."""
+        names = ("weight", "bias", "gain", "threshold")
+        each = {f"{i}.{n}": getattr(stage, n) for i, stage in enumerate(self.stages) for n in names}
+        return {name: x for name, x in each.items() if x is not None}
+
+    def with_weights(self, weights: dict[str, Array]) -> Unrolled:
+        stages = list(self.stages)
+        for name, x in weights.items():
+            place, _, part = name.partition(".")
+            stages[int(place)] = replace(stages[int(place)], **{part: x})
+        return Unrolled(tuple(stages))
+
+    def __repr__(self) -> str:
+        return (
+            f"Unrolled({', '.join(f'{tuple(x.weight.shape)} {x.activation}' for x in self.stages)})"
+        )

@@ -1,0 +1,62 @@
+"""The feed-forward maps of a trained model, from one layer's values to another's means."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from ebmppl.density.families import Bernoulli, Normal, OneHot, Spin
+from ebmppl.density.target import Batch, Target, total
+from ebmppl.density.terms import Layer
+from ebmppl.posteriors.autoencoders import Autoencoder
+from ebmppl.posteriors.predictive import PSD
+from ebmppl.posteriors.stages import Stage
+from ebmppl.ppl.guide import Guide
+
+
+def is_pooled(layer: Layer) -> bool:
+    return isinstance(layer.family, OneHot) and layer.family.allow_off
+
+
+def coupled_stage(model: Target, sources: Collection[str], layer: Layer) -> Stage | None:
+    """The mean of `layer` under the couplings from `sources`, which all have the same value."""
+    couplings = [
+        c for c in model.couplings if c.touches(layer.name) and c.other(layer.name) in sources
+    ]
+    is_plain = model.remainder is None and not model.links and not model.self_coupling(layer.name)
+    if not (is_plain and couplings) or any(c.strength is not None for c in couplings):
+        return None
+    (first, *others), family, bias = couplings, layer.family, layer.natural.linear
+    if first.pattern is not None and not others:
+        stage = Stage(first.weight, bias, "linear", first.pattern, first.left == layer.name)
+    else:
+        stage = Stage(total(c.matrix_from(c.other(layer.name)) for c in couplings), bias, "linear")
+    if isinstance(family, Normal):
+        return replace(stage, gain=family.mean(layer.natural._replace(linear=1.0)))
+    if isinstance(family, OneHot):
+        return replace(stage, activation=family)
+    activation = {Bernoulli: "sigmoid", Spin: "tanh"}.get(type(family))
+    return replace(stage, activation=activation) if activation else None
+
+
+def up_stage(batch: Batch, guide: Guide | None) -> Stage | None:
+    """From a one-layer learner's visible units to its codes, if one pass finds them."""
+    if guide is None:
+        is_factorized = not batch.posterior.couplings
+        return coupled_stage(batch.model, batch.visible, batch.hidden[0]) if is_factorized else None
+    inference = guide._inference
+    is_psd = isinstance(inference, PSD) and not inference.num_refinements
+    if is_psd or (isinstance(inference, Autoencoder) and isinstance(inference.encoder, str)):
+        assert isinstance(inference, PSD | Autoencoder)
+        return inference.stage(batch.posterior.links[0], guide._trained(batch).weights)
+    return None
+
+
+def down_stage(batch: Batch) -> Stage | None:
+    """From its codes to the means of its visible units."""
+    visible = batch.model[next(iter(batch.visible))]
+    if (link := batch.model.link_to(visible.name)) is not None:
+        return Stage.down(link)
+    if is_pooled(batch.hidden[0]):
+        return None
+    return coupled_stage(batch.model, [layer.name for layer in batch.hidden], visible)

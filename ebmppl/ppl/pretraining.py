@@ -1,0 +1,210 @@
+"""Greedy layer-wise training (Hinton, Osindero and Teh 2006; Bengio et al. 2007)."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, Shape, detached
+from ebmppl.density.families import Bernoulli
+from ebmppl.density.target import Batch
+from ebmppl.density.terms import Layer
+from ebmppl.posteriors.stages import Unrolled
+from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.binding import with_params
+from ebmppl.ppl.checks import check_values
+from ebmppl.ppl.codes import encode
+from ebmppl.ppl.data import as_numpy
+from ebmppl.ppl.fit import FitResult, fit
+from ebmppl.ppl.guide import Guide
+from ebmppl.ppl.host import Host, Model, Params, Preprocess, make_key
+from ebmppl.ppl.layer_maps import is_pooled, up_stage
+from ebmppl.ppl.reader import Reader
+
+_ROUNDING = 1e-3
+
+Options = dict[str, Any]
+"""Arguments of `fit`, "model" among them."""
+
+
+class Stackable(ABC):
+    """A deep model that names the one-layer learners from which it can be built."""
+
+    @abstractmethod
+    def _learners(self) -> list[Options]: ...
+
+    @abstractmethod
+    def _stacked(self, learned: list[Params]) -> tuple[Params, Guide | None]:
+        """Its params and any recognition network, from those of its learners."""
+
+    def _warm_start(self, learned: list[Params]) -> Params:
+        """Where the next learner starts, given those below it."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """What `pretrain` learned. `unroll` turns it into a network.
+
+    Attributes:
+        layers: each learner's `FitResult`, from the bottom up.
+        model: if a deep model was given, that model with its params bound.
+        guide: for a `DBN`, its recognition network.
+    """
+
+    layers: tuple[FitResult, ...]
+    model: Model | None
+    guide: Guide | None
+    _host: Host = field(repr=False)
+    _shapes: tuple[Shape, ...] = field(repr=False)
+    """That of a row, as each learner takes it."""
+
+    def encode(self, data: Any) -> Array:
+        """The top layer's codes, from each layer's own in turn."""
+        for result, shape in zip(self.layers, self._shapes, strict=True):
+            data = _passed_up(self._host, result, shape, data)
+        return data
+
+    def _batches(self) -> list[Batch]:
+        pairs = zip(self.layers, self._shapes, strict=True)
+        return [_read(self._host, result.model, shape).batch for result, shape in pairs]
+
+
+def pretrain(host: Host, layers: Any, data: Any, *, seed: Any = None, **options: Any) -> Stack:
+    """Train one-layer learners in turn, each on the codes of the one below.
+
+    A learner with Bernoulli visible units gets fresh draws from those codes for every batch. Above
+    max-pooling, the codes are the pools'. All the sizes are checked before any training.
+
+    Args:
+        layers: a list from the bottom up. Each entry is a model, such as `models.RBM`; or a guide,
+            such as `PSDGuide(model)`; or a dict of arguments for `fit`, with "model" among them. In
+            place of the list, a `models.DBM`, `DBN` or `ConvolutionalDBN` names its own layers.
+        data: an array of rows.
+        seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
+        **options: for every layer's `fit`. `preprocess` applies to the data alone, and `valid` is
+            passed up as they are.
+    """
+    deep = layers if isinstance(layers, Stackable) else None
+    entries = _entries(layers if deep is None else deep._learners())
+    learners = [options | _options(entry) for entry in entries]
+    rows, valid, key = as_numpy(data, "data"), options.get("valid"), make_key(host, seed)
+    key, chain_key = host.ops.split(key)
+    example = _prepared(host, chain_key, learners[0], rows[:2])
+    shapes = _checked_chain(host, learners, tuple(example.shape[1:]))
+
+    results: list[FitResult] = []
+    for level, (learner, shape) in enumerate(zip(learners, shapes, strict=True)):
+        key, fit_key, *data_keys = host.ops.split(key, 4)
+        if level:
+            rows, valid = (
+                None if x is None else x.reshape((len(x), *shape)) for x in (rows, valid)
+            )
+            learner["preprocess"] = _preprocess_codes(host, learner["model"], rows, level)
+        if deep is not None and (start := deep._warm_start([x.params for x in results])):
+            learner["model"] = with_params(host, learner["model"], start)
+        results.append(fit(host, data=rows, **learner | {"valid": valid, "seed": fit_key}))
+        if level + 1 < len(learners):
+            rows, valid = (
+                None
+                if x is None
+                else host.ops.to_numpy(
+                    _passed_up(host, results[-1], shape, _prepared(host, k, learner, x))
+                )
+                for x, k in zip((rows, valid), data_keys, strict=True)
+            )
+    if deep is None:
+        return Stack(tuple(results), None, None, host, shapes)
+    params, guide = deep._stacked([result.params for result in results])
+    model = with_params(host, layers, params)
+    return Stack(tuple(results), model, guide and guide._rebound(model, {}), host, shapes)
+
+
+def _entries(layers: Any) -> Sequence[Any]:
+    if not isinstance(layers, Sequence) or not layers:
+        raise TypeError(
+            "layers must be a list of one-layer models or guides, or an ebm.models.DBM, DBN or "
+            f"ConvolutionalDBN with no params bound, but it is {layers!r:.80}."
+        )
+    return layers
+
+
+def _options(entry: Any) -> Options:
+    if isinstance(entry, Guide):
+        return {"model": entry._model, "guide": entry}
+    return dict(entry) if isinstance(entry, Mapping) else {"model": entry}
+
+
+def _prepared(host: Host, key: Key, learner: Options, rows: Any) -> Any:
+    preprocess = learner.get("preprocess")
+    return rows if preprocess is None else preprocess(key, host.ops.asarray(as_numpy(rows, "data")))
+
+
+def _preprocess_codes(host: Host, model: Model, codes: np.ndarray, level: int) -> Preprocess | None:
+    batch = _read(host, model, codes.shape[1:]).batch
+    if not isinstance(batch.model[next(iter(batch.visible))].family, Bernoulli):
+        return None
+    if codes.min() < 0 or codes.max() > 1 + _ROUNDING:
+        raise ValueError(
+            f"Layer {level + 1} is Bernoulli, but the codes below it range from {codes.min():.3g} "
+            f"to {codes.max():.3g}. Give it Normal visible units."
+        )
+    return lambda key, x: host.ops.asarray(host.ops.uniform(key, tuple(x.shape), x) < x, x)
+
+
+def _checked_chain(host: Host, learners: list[Options], shape: Shape) -> tuple[Shape, ...]:
+    """The shape of each learner's rows. Codes are flattened for one that won't take their own."""
+    shapes: list[Shape] = []
+    for level, learner in enumerate(learners):
+        inspect.signature(fit).bind(host, data=None, **learner)
+        for candidate in [shape, (math.prod(shape),)][: 2 if level else 1]:
+            try:
+                read = _read(host, learner["model"], candidate)
+                break
+            except ValueError as error:
+                reason = error
+        else:
+            source = f"the codes of layer {level}" if level else "the data"
+            raise ValueError(
+                f"The layers don't chain: {source} have rows of shape {shape}, which layer "
+                f"{level + 1} can't take. {reason}"
+            )
+        if not (read.batch.visible and read.batch.hidden):
+            raise ValueError(f"Layer {level + 1} needs a visible site, and a hidden one.")
+        if (guide := learner.get("guide")) is not None:
+            guide._check(read)
+        shapes.append(candidate)
+        shape = _code_shape(read.batch.hidden[0])
+    return tuple(shapes)
+
+
+def _read(host: Host, model: Model, shape: Shape) -> Declaration:
+    reader = Reader(host, model, has_data=True)
+    with host.unvalidated():
+        return reader.assemble(reader.record(((np.zeros((2, *shape)),), {}), use_store=False))
+
+
+def _code_shape(layer: Layer) -> Shape:
+    return layer.shape[:-1] if is_pooled(layer) else layer.shape
+
+
+def _passed_up(host: Host, result: FitResult, shape: Shape, data: Any) -> Array:
+    """Where one pass finds the codes, the rows may be means as well as states."""
+    batch, rows = _read(host, result.model, shape).batch, as_numpy(data, "data")
+    if math.prod(rows.shape[1:]) != math.prod(shape) or not np.isfinite(rows).all():
+        raise ValueError(f"The stack takes finite rows of shape {shape}, but data is {rows.shape}.")
+    layer, visible = batch.hidden[0], batch.model[next(iter(batch.visible))]
+    if visible.family.states is not None and abs(rows).max() > 1 + _ROUNDING:
+        check_values(visible.name, visible.family, rows)
+    if (stage := up_stage(batch, result.guide)) is not None:
+        codes = detached(Unrolled((stage,))(rows))
+    else:
+        codes = encode(host, result.model, rows.reshape((-1, *shape)), result.guide)[layer.name]
+        codes = codes.sum(-1) if is_pooled(layer) else codes
+    return codes.reshape((len(rows), *_code_shape(layer)))

@@ -1,0 +1,88 @@
+"""Turn what was learned without labels into a plain network."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import detached
+from ebmppl.density.families import OneHot
+from ebmppl.errors import check_count
+from ebmppl.posteriors.stages import Stage, Unrolled
+from ebmppl.ppl.codes import encode, evidence_for
+from ebmppl.ppl.data import BLOCK_ROWS, Dataset
+from ebmppl.ppl.host import Host, Model
+from ebmppl.ppl.layer_maps import coupled_stage, down_stage, up_stage
+from ebmppl.ppl.pretraining import Stack
+
+
+def unroll(
+    host: Host,
+    source: Stack | Model,
+    data: Any = None,
+    *,
+    num_outputs: int | None = None,
+    decoder: bool = False,
+) -> Any:
+    """A feed-forward network that starts from a stack's or a Boltzmann machine's weights.
+
+    On Pyro it is a `torch.nn.Module`. On NumPyro it is a callable pytree, which `jax.grad` and Optax
+    take as it is. `models.Classifier` trains either under `fit`. Its weights are copies, untied.
+
+    Args:
+        source: the result of `pretrain`, or a bound model whose layers are coupled in a chain. A
+            label layer at the top of that gives logits.
+        data: for a model, rows like those that it was trained on. What each layer got from the
+            one above is replaced by its mean over these.
+        num_outputs: the width of a further linear layer, which starts at 0.
+        decoder: whether to go on through a stack's decoders, from the top down, to the means of
+            the visible units: a deep auto-encoder (Hinton and Salakhutdinov 2006).
+    """
+    if decoder and (num_outputs is not None or not isinstance(source, Stack)):
+        raise ValueError("decoder=True needs the result of ebm.pretrain, and no num_outputs.")
+    if isinstance(source, Stack):
+        batches = source._batches()
+        found = [up_stage(batch, x.guide) for batch, x in zip(batches, source.layers, strict=True)]
+        found += [down_stage(batch) for batch in reversed(batches) if decoder]
+    else:
+        found = _chain(host, source, data)
+    stages = [stage for stage in found if stage is not None]
+    if len(stages) < len(found):
+        raise ValueError(
+            "Only layers that one pass computes can be unrolled: RBMs, and learners under PSDGuide "
+            "or the built-in layer of AutoencoderGuide. Max-pooling has no decoder. For fixed "
+            "features from any stack, use its encode."
+        )
+    if num_outputs is not None:
+        top = stages[-1]
+        width = top.activated(top.bias).shape[-1]
+        weight = host.ops.asarray(
+            np.zeros((width, check_count("num_outputs", num_outputs))), top.bias
+        )
+        stages.append(Stage(weight, weight[0], "linear"))
+    return host.module(detached(Unrolled(tuple(stages))))
+
+
+def _chain(host: Host, model: Model, data: Any) -> list[Stage | None]:
+    if data is None:
+        raise ValueError("To unroll a model, pass some rows of its data too: unroll(model, data).")
+    rows = Dataset.of(data)[:BLOCK_ROWS]
+    batch, codes = evidence_for(host, model, rows, None).first.batch, encode(host, model, rows)
+    target, order = batch.model, list(batch.visible)
+    while len(above := target.neighbours(order[-1]) - set(order)) == 1:
+        order += above
+    if len(batch.visible) > 1 or batch.has_covariates or len(order) < len(target.layers):
+        raise ValueError(
+            "A model can be unrolled if its layers form a chain from one visible layer, with no "
+            "covariates. Leave any labels out of data."
+        )
+    means = {name: target[name].flattened(x).mean(0) for name, x in codes.items()}
+    stages = []
+    for level, name in enumerate(order[1:], start=1):
+        layer = target.with_fields(target[name], {n: means[n] for n in order[level + 1 :]})
+        stages.append(coupled_stage(target, [order[level - 1]], layer))
+    if stages[-1] is not None and stages[-1].activation == OneHot(layer.size):
+        stages[-1] = replace(stages[-1], activation="linear")
+    return stages
