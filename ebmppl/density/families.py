@@ -21,8 +21,8 @@ class Natural(NamedTuple):
     """Natural parameters, shaped (..., units). Discrete families have no precision."""
 
     linear: Array
-    precision: Array | None = None
-    gate: Array | None = None
+    precision: Array = None
+    gate: Array = None
     """What a spike-and-slab unit gains by not being 0."""
 
     def unit_scores(self, x: Array) -> Array:

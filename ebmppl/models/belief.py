@@ -87,7 +87,7 @@ class DBN(Stackable):
     def _stacked(self, learned: list[Params]) -> tuple[Params, Guide]:
         params = {"W": learned[-1]["W"], f"c{len(learned)}": learned[-1]["c"]}
         params |= {bias_name(level): rbm["b"] for level, rbm in enumerate(learned)}
-        recognition = {}
+        recognition = Params()
         for level, rbm in enumerate(learned[:-1], start=1):
             params[f"D{level}"] = rbm["W"].mT
             recognition |= {f"h{level}.weight": rbm["W"], f"h{level}.bias": rbm["c"]}

@@ -27,7 +27,7 @@ class DBM(Stackable):
 
     Sites: "v", the Bernoulli layers "h1", "h2", ... above it, and any labels "y" above those.
     Params: the weights "W1" (size of v, size of h1), "W2", ...; the biases "b", "c1", "c2", ...; and
-    for the labels "U" (num_labels, size of the top layer) and "d".
+    for the labels "U" (num_labels, size of the top layer) and "d". The hidden biases start at −3.
 
     Args:
         layer_sizes: from the visible layer up, as in [784, 500, 1000].
@@ -52,7 +52,7 @@ class DBM(Stackable):
         with data_plate(host, v, y):
             below = units(host, "v", self.visible, bias(host, "b", sizes[0]), v)
             for k in range(1, len(sizes)):
-                h = units(host, f"h{k}", "bernoulli", bias(host, f"c{k}", sizes[k]))
+                h = units(host, f"h{k}", "bernoulli", _hidden_bias(host, f"c{k}", sizes[k]))
                 couple(
                     host,
                     f"{site_name(k - 1)}h{k}",
@@ -97,6 +97,12 @@ class DBM(Stackable):
         return params, None
 
 
+def _hidden_bias(host: Host, name: str, size: int) -> Array:
+    """Centering keeps a unit's mean near its start. Units that are mostly off vary little, so mean
+    field loses less by ignoring how they vary together."""
+    return host.param(name, host.ops.xp.zeros(size) - 3)
+
+
 @dataclass(frozen=True)
 class _TiedRBM:
     """An RBM with copies of a layer, which share their weights and biases."""
@@ -109,7 +115,7 @@ class _TiedRBM:
 
     def __call__(self, v: Array | None = None) -> None:
         host, W = self.host, weight(self.host, "W", *self.sizes)
-        b, c = bias(host, "b", self.sizes[0]), bias(host, "c", self.sizes[1])
+        b, c = bias(host, "b", self.sizes[0]), _hidden_bias(host, "c", self.sizes[1])
         with data_plate(host, v):
             visible = [
                 units(host, "v" + "'" * i, self.visible, b, v) for i in range(self.visible_copies)

@@ -17,6 +17,9 @@ from ebmppl.ppl import distributions as shared
 class _Portable(Distribution):
     _ops = jax_backend
 
+    def __init__(self, batch_shape: Shape, event_shape: Shape, validate_args: bool | None) -> None:
+        super().__init__(batch_shape, event_shape, validate_args=validate_args)
+
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         return self._draw(jax_backend.key(key), self.shape(sample_shape))
 
@@ -43,9 +46,7 @@ class SpikeAndSlab(shared.SpikeAndSlab, _Portable):
         *,
         validate_args: bool | None = None,
     ) -> None:
-        _Portable.__init__(
-            self, *self._set(logits, loc, scale, pool_size), validate_args=validate_args
-        )
+        _Portable.__init__(self, *self._set(logits, loc, scale, pool_size), validate_args)
 
     @constraints.dependent_property(is_discrete=False)
     def support(self) -> constraints.Constraint:
@@ -60,7 +61,7 @@ class GroupLaplace(shared.GroupLaplace, _Portable):
     reparametrized_params: ClassVar[list[str]] = ["scale"]
 
     def __init__(self, scale: Array, group_size: int, *, validate_args: bool | None = None) -> None:
-        _Portable.__init__(self, *self._set(scale, group_size), validate_args=validate_args)
+        _Portable.__init__(self, *self._set(scale, group_size), validate_args)
 
 
 class LinearNormal(shared.LinearNormal, _Portable):
@@ -80,9 +81,7 @@ class LinearNormal(shared.LinearNormal, _Portable):
         *,
         validate_args: bool | None = None,
     ) -> None:
-        _Portable.__init__(
-            self, *self._set(codes, dictionary, scale, bias), validate_args=validate_args
-        )
+        _Portable.__init__(self, *self._set(codes, dictionary, scale, bias), validate_args)
 
 
 class LinearBernoulli(shared.LinearBernoulli, _Portable):
@@ -95,7 +94,7 @@ class LinearBernoulli(shared.LinearBernoulli, _Portable):
     def __init__(
         self, codes: Array, weight: Array, bias: Array = 0.0, *, validate_args: bool | None = None
     ) -> None:
-        _Portable.__init__(self, *self._set_drive(codes, weight, bias), validate_args=validate_args)
+        _Portable.__init__(self, *self._set_drive(codes, weight, bias), validate_args)
 
 
 class _UnitNorm(constraints.Constraint):

@@ -175,8 +175,9 @@ class NumPyroHost:
     def optimizer(self, optimizer: Any) -> Optimizer:
         return NumPyroOptimizer(optimizer)
 
-    def adam(self, step_sizes: np.ndarray, momentum: float) -> Optimizer:
-        return NumPyroOptimizer(numpyro.optim.Adam(jnp.asarray(step_sizes).__getitem__, momentum))
+    def adam(self, step_sizes: np.ndarray, momentum: float, epsilon: float) -> Optimizer:
+        schedule = jnp.asarray(step_sizes).__getitem__
+        return NumPyroOptimizer(numpyro.optim.Adam(schedule, momentum, eps=epsilon))
 
     def unvalidated(self) -> AbstractContextManager[Any]:
         return numpyro.validation_enabled(False)

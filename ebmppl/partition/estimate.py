@@ -26,7 +26,7 @@ class Estimate:
     stderr: float
     method: str
     is_bound: bool = False
-    per_row: Array | None = None
+    per_row: Array = None
 
     @property
     def interval(self) -> tuple[float, float]:

@@ -144,7 +144,7 @@ class Layerwise(Recognition):
         )
 
     def init(self, key: Key, batch: Batch) -> Weights:
-        weights, xp = {}, backend(key).xp
+        weights, xp = Weights(), backend(key).xp
         for layer, below in _upwards(batch):
             key, layer_key = backend(key).split(key)
             inputs = [
@@ -158,7 +158,7 @@ class Layerwise(Recognition):
     def walk(
         self, batch: Batch, weights: Weights, value_of: Callable[[str, Factor], Array]
     ) -> Factors:
-        xp, values, factors = batch.model.ops.xp, dict(batch.visible), {}
+        xp, values, factors = batch.model.ops.xp, dict(batch.visible), Factors()
         for layer, below in _upwards(batch):
             rows = max((values[name].shape[:-1] for name in below), key=len)
             parts = [xp.broadcast_to(values[n], (*rows, values[n].shape[-1])) for n in below]

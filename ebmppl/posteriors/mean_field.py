@@ -88,7 +88,9 @@ def solve(
     of the way, and less far whenever the bound would fall or the means swing back.
     """
     xp = target.ops.xp
-    covariances = {x.name: _covariance(target, x) for x in target.layers if _is_joint(target, x)}
+    # Under a sparse prior, the fixed covariance could be worse than that of a given start.
+    layers = [x for x in target.layers if _is_joint(target, x) and not (start and x.prior)]
+    covariances = {layer.name: _covariance(target, layer) for layer in layers}
     factors = {x.name: _first_factor(x) for x in target.layers} | (start or {})
     factors |= {n: Gaussian(factors[n].mean, c.scale) for n, c in covariances.items()}
     factors = tree_map(lambda x: xp.broadcast_to(x, (*rows, x.shape[-1])), factors)
@@ -194,7 +196,7 @@ def _covariance(target: Target, layer: Layer) -> _Covariance:
     if (link := target.link_to(layer.name)) is not None:
         own = own + link.precision
 
-    def root_with(precision: Array | float) -> Array:
+    def root_with(precision: Array) -> Array:
         return gaussian.root_of(gram + (own + precision)[..., None] * identity)
 
     prior = layer.prior if isinstance(layer.prior, ScaleMixture) else None

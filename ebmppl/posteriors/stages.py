@@ -20,11 +20,15 @@ class Stage:
     weight: Array
     bias: Array
     activation: str | OneHot = field(metadata={"static": True})
-    """One of `ACTIVATIONS`, "shrink", or a softmax over groups; with `allow_off`, their sums."""
+    """One of `ACTIVATIONS`, "shrink", or a softmax over groups."""
     pattern: Operator | None = field(default=None, metadata={"static": True})
     is_transposed: bool = field(default=False, metadata={"static": True})
     gain: Array | None = None
-    threshold: Array | None = None
+    threshold: Array = None
+    is_pooled: bool = field(default=False, metadata={"static": True})
+    """Whether each group of a softmax is summed."""
+    is_clipped: bool = field(default=False, metadata={"static": True})
+    """Whether negative results become 0."""
 
     @classmethod
     def up(cls, link: Link, weight: Array, bias: Array, activation: str) -> Stage:
@@ -42,7 +46,8 @@ class Stage:
 
     def __call__(self, x: Array) -> Array:
         y = self.activated(self.product(x) + self.bias)
-        return y if self.gain is None else self.gain * y
+        y = y if self.gain is None else self.gain * y
+        return backend(y).xp.clip(y, min=0.0) if self.is_clipped else y
 
     def slopes(self, y: Array) -> Array:
         """The derivative of one of `ACTIVATIONS`, from its output."""
@@ -54,7 +59,7 @@ class Stage:
         ops, kind = backend(drive), self.activation
         if isinstance(kind, OneHot):
             means = kind.mean(Natural(drive))
-            return kind.grouped(means).sum(-1) if kind.allow_off else means
+            return kind.grouped(means).sum(-1) if self.is_pooled else means
         if kind == "shrink":
             return ops.soft_threshold(drive, abs(self.threshold))
         if kind == "relu":

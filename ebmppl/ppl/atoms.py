@@ -52,7 +52,7 @@ def warn_if_unbounded(declaration: Declaration) -> None:
 
 def idle(atoms: np.ndarray, usage: np.ndarray | None, is_signed: bool) -> np.ndarray:
     """Whether each atom is 0, all but unused, or a copy of a busier one."""
-    is_idle = ~atoms.any(-1)
+    is_idle = np.count_nonzero(atoms, axis=-1) == 0
     if usage is None:
         return is_idle
     cosines, ranks = atoms @ atoms.T, np.argsort(np.argsort(usage))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +18,8 @@ from ebmppl.errors import check_count, check_sizes
 class Convolution:
     """The matrix between an image and the maps of some filters slid over it, without padding.
 
-    Both sides are flat, so flatten a site with `ebm.reshape`. In `couple`, either may come first. In
-    `LinearNormal`, the codes are the maps and the result is the image.
+    Both sides are flat, so flatten a site with `ebm.reshape`. In `couple` the image comes first,
+    or with `.T`, the maps do. In `LinearNormal`, the codes are the maps and the result is the image.
 
     Args:
         filters: shaped (filters, channels, height, width). With `filter_size`, each may be flat, as
@@ -58,19 +59,26 @@ class Convolution:
         self._stencil = stencil(image, whole, stride, pool_size, input_pool_size)
         self.map_shape = map_shape(self._stencil)
 
+    @property
+    def T(self) -> Convolution:
+        """The transposed matrix."""
+        flipped = copy.copy(self)
+        flipped._stencil = replace(self._stencil, is_flipped=not self._stencil.is_flipped)
+        return flipped
+
     def _resolved(self, ops: Backend, shape: tuple[int, int], where: str) -> tuple[Array, Stencil]:
-        if shape not in (self._stencil.shape, self._stencil.shape[::-1]):
-            raise ValueError(f"{where}, but {self._needs()}")
-        is_flipped = shape != self._stencil.shape
-        return ops.asarray(self.filters), replace(self._stencil, is_flipped=is_flipped)
+        if shape != self._stencil.shape:
+            raise ValueError(f"{where}, but {self._needs()} The image comes first, except with .T.")
+        return ops.asarray(self.filters), self._stencil
 
     def _as_dictionary(self, codes: Shape, user: str) -> tuple[Any, Stencil]:
-        if codes[-1:] != self._stencil.shape[1:]:
+        downwards = replace(self._stencil, is_flipped=True)
+        if codes[-1:] != downwards.shape[:1]:
             raise ValueError(f"{user} has codes of shape {codes}, but {self._needs()}")
-        return self.filters, replace(self._stencil, is_flipped=True)
+        return self.filters, downwards
 
     def _needs(self) -> str:
-        pixels, units = self._stencil.shape
+        pixels, units = replace(self._stencil, is_flipped=False).shape
         return (
             f"its convolution joins {pixels} units for images of shape {self._stencil.image_shape} "
             f"to {units} for maps of shape {self.map_shape}. Flatten each with ebm.reshape."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ebmppl.arrays import tree_leaves
 from ebmppl.density import exact
 from ebmppl.density.target import Batch
 from ebmppl.kernels.sweeps import BlockGibbs
@@ -16,7 +17,7 @@ from ebmppl.posteriors.base import MAX_TRAINING_BITS
 from ebmppl.ppl.atoms import dictionaries
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.guides import AmortizedGuide, MAPGuide, MeanFieldGuide, first_that_applies
-from ebmppl.ppl.host import Host, Model, Optimizer
+from ebmppl.ppl.host import Model, Optimizer
 from ebmppl.ppl.losses import Loss
 from ebmppl.ppl.preparation import Start
 
@@ -25,6 +26,11 @@ _EXACT_BUDGET = 2**18
 
 _MAX_LINKED_BITS = 8
 """Each state of competing units costs a pass over their children."""
+
+
+_EPSILON, _DEEP_EPSILON = 1e-8, 3e-3
+"""A weak coupling between hidden layers has a tiny gradient, which Adam would blow up to full size.
+That grows one strong direction, in which mean field then sticks whatever the data."""
 
 
 def default_guide(model: Model, start: Start, loss: Loss | None) -> Guide | None:
@@ -68,9 +74,14 @@ def default_learning_rate(num_units: int, num_steps: int) -> float:
 
 
 def default_optimizer(
-    host: Host, rule: Objective, learning_rate: float | None, num_units: int, num_steps: int
+    rule: Objective, start: Start, has_guide: bool, learning_rate: float | None, num_steps: int
 ) -> Optimizer:
     """Persistent chains already lag the parameters. With momentum too, the two oscillate."""
-    peak = learning_rate or default_learning_rate(num_units, num_steps)
+    batch, host = start.declaration.batch, start.declaration.recording.host
+    # A network inside the model has units too.
+    sides = [n for name in start.learned for x in tree_leaves(start.params[name]) for n in x.shape]
+    peak = learning_rate or default_learning_rate(max(batch.model.size, 1, *sides), num_steps)
     step_sizes = 0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False)))
-    return host.adam(step_sizes, momentum=0.0 if isinstance(rule, PersistentCD) else 0.9)
+    is_deep = has_guide and bool(batch.posterior.couplings) and bool(start.learned)
+    momentum = 0.0 if isinstance(rule, PersistentCD) else 0.9
+    return host.adam(step_sizes, momentum, _DEEP_EPSILON if is_deep else _EPSILON)

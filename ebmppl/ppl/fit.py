@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ebmppl.arrays import Key, tree_leaves
+from ebmppl.arrays import Key
 from ebmppl.diagnostics.persistence import ChainWatch
 from ebmppl.errors import DivergenceError, check_count, check_positive, quoted
 from ebmppl.kernels.base import PlainKernel
@@ -145,13 +145,7 @@ def fit(
     start = replace(start, params=start.params | weights)
     if descent is None:
         num_steps = num_epochs * batches.per_epoch
-        # A network inside the model has units too.
-        sides = [
-            n for name in start.learned for x in tree_leaves(start.params[name]) for n in x.shape
-        ]
-        descent = default_optimizer(
-            host, rule, learning_rate, max(batch.model.size, 1, *sides), num_steps
-        )
+        descent = default_optimizer(rule, start, guide is not None, learning_rate, num_steps)
     training = Training(reader, guide, rule, descent, each_batch, len(dataset), start)
     watch = _chain_watch(rule)
     history = History(history_key, training.read, scored, batch, inference, len(dataset), watch)

@@ -28,6 +28,7 @@ class Guide(Hosted, Bindable):
     """
 
     _works_untrained: ClassVar[bool] = False
+    _reader: Reader | None
 
     def __init__(self, model: Model, inference: Inference, name: str = "guide") -> None:
         check_model(model)
@@ -164,7 +165,7 @@ class Guide(Hosted, Bindable):
         return self._reader
 
     def _forget(self) -> None:
-        self._reader: Reader | None = None
+        self._reader = None
         self._seen: set[str] = set()
         self._known_shapes: dict[Hashable, dict[str, Shape]] = {}
 

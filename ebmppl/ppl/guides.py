@@ -47,9 +47,10 @@ class MeanFieldGuide(Guide):
     """The factorized posterior that maximizes a closed-form lower bound, for each row.
 
     Discrete units are independent, and each spike stays with its slab (Goodfellow, Courville and
-    Bengio 2012). Normal or sparse codes under `LinearNormal` get one joint Normal, so the result
-    is exact for a Gaussian model with one hidden layer. No step lowers the bound. The bound is
-    the ELBO, except that a sparse prior or a `LinearBernoulli` child makes it lower still.
+    Bengio 2012). Normal or sparse codes under `LinearNormal` get one joint Normal, whose
+    covariance is fixed by the dictionary and the prior's scale. That is exact for a Gaussian model
+    with one hidden layer, and loose for codes far out in a prior's tail. No step lowers the bound.
+    It is the ELBO, except that a sparse prior or a `LinearBernoulli` child makes it lower still.
 
     Args:
         model: a model function.

@@ -243,8 +243,8 @@ class Host(Protocol):
     def optimizer(self, optimizer: Any) -> Optimizer:
         """Adapt anything that the host's `SVI` takes."""
 
-    def adam(self, step_sizes: np.ndarray, momentum: float) -> Optimizer:
-        """Adam, with the size of each step, and β₁."""
+    def adam(self, step_sizes: np.ndarray, momentum: float, epsilon: float) -> Optimizer:
+        """Adam, with the size of each step, β₁ and ε."""
 
     def unvalidated(self) -> AbstractContextManager[Any]:
         """Skip the distributions' own argument checks."""

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
+
 from ebmppl.density.families import Bernoulli, Normal, OneHot, Spin
+from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Batch, Target, total
 from ebmppl.density.terms import Layer
 from ebmppl.posteriors.autoencoders import Autoencoder
@@ -16,6 +19,15 @@ from ebmppl.ppl.guide import Guide
 
 def is_pooled(layer: Layer) -> bool:
     return isinstance(layer.family, OneHot) and layer.family.allow_off
+
+
+def takes_them_as_they_are(batch: Batch, rows: np.ndarray) -> bool:
+    """Whether the visible layers hold these rows, which the model has at most reshaped."""
+    flat, held = (
+        rows.reshape((len(rows), -1)),
+        map(batch.model.ops.to_numpy, batch.visible.values()),
+    )
+    return all(x.shape == flat.shape and np.allclose(x, flat) for x in held)
 
 
 def coupled_stage(model: Target, sources: Collection[str], layer: Layer) -> Stage | None:
@@ -34,7 +46,7 @@ def coupled_stage(model: Target, sources: Collection[str], layer: Layer) -> Stag
     if isinstance(family, Normal):
         return replace(stage, gain=family.mean(layer.natural._replace(linear=1.0)))
     if isinstance(family, OneHot):
-        return replace(stage, activation=family)
+        return replace(stage, activation=family, is_pooled=family.allow_off)
     activation = {Bernoulli: "sigmoid", Spin: "tanh"}.get(type(family))
     return replace(stage, activation=activation) if activation else None
 
@@ -48,7 +60,8 @@ def up_stage(batch: Batch, guide: Guide | None) -> Stage | None:
     is_psd = isinstance(inference, PSD) and not inference.num_refinements
     if is_psd or (isinstance(inference, Autoencoder) and isinstance(inference.encoder, str)):
         assert isinstance(inference, PSD | Autoencoder)
-        return inference.stage(batch.posterior.links[0], guide._trained(batch).weights)
+        stage = inference.stage(batch.posterior.links[0], guide._trained(batch).weights)
+        return replace(stage, is_clipped=isinstance(batch.hidden[0].prior, Exponential))
     return None
 
 

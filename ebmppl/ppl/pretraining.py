@@ -15,7 +15,8 @@ from ebmppl.arrays import Array, Key, Shape, detached
 from ebmppl.density.families import Bernoulli
 from ebmppl.density.target import Batch
 from ebmppl.density.terms import Layer
-from ebmppl.posteriors.stages import Unrolled
+from ebmppl.errors import quoted
+from ebmppl.posteriors.stages import Stage, Unrolled
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.binding import with_params
 from ebmppl.ppl.checks import check_values
@@ -24,7 +25,7 @@ from ebmppl.ppl.data import as_numpy
 from ebmppl.ppl.fit import FitResult, fit
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.host import Host, Model, Params, Preprocess, make_key
-from ebmppl.ppl.layer_maps import is_pooled, up_stage
+from ebmppl.ppl.layer_maps import is_pooled, takes_them_as_they_are, up_stage
 from ebmppl.ppl.reader import Reader
 
 _ROUNDING = 1e-3
@@ -71,6 +72,10 @@ class Stack:
             data = _passed_up(self._host, result, shape, data)
         return data
 
+    def _stages(self) -> list[Stage | None]:
+        pairs = zip(self.layers, self._shapes, strict=True)
+        return [_stage(self._host, result, shape) for result, shape in pairs]
+
     def _batches(self) -> list[Batch]:
         pairs = zip(self.layers, self._shapes, strict=True)
         return [_read(self._host, result.model, shape).batch for result, shape in pairs]
@@ -89,12 +94,17 @@ def pretrain(host: Host, layers: Any, data: Any, *, seed: Any = None, **options:
         data: an array of rows.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         **options: for every layer's `fit`. `preprocess` applies to the data alone, and `valid` is
-            passed up as they are.
+            passed up as they are. A `DBM`'s bottom RBM always learns by CD-1.
     """
     deep = layers if isinstance(layers, Stackable) else None
     entries = _entries(layers if deep is None else deep._learners())
-    learners = [options | _options(entry) for entry in entries]
-    rows, valid, key = as_numpy(data, "data"), options.get("valid"), make_key(host, seed)
+    own = [_options(entry) for entry in entries]
+    learners: list[Options] = [
+        options | {"preprocess": None if i else options.get("preprocess")} | x
+        for i, x in enumerate(own)
+    ]
+    rows: Any = as_numpy(data, "data")
+    valid, key = options.get("valid"), make_key(host, seed)
     key, chain_key = host.ops.split(key)
     example = _prepared(host, chain_key, learners[0], rows[:2])
     shapes = _checked_chain(host, learners, tuple(example.shape[1:]))
@@ -106,10 +116,12 @@ def pretrain(host: Host, layers: Any, data: Any, *, seed: Any = None, **options:
             rows, valid = (
                 None if x is None else x.reshape((len(x), *shape)) for x in (rows, valid)
             )
-            learner["preprocess"] = _preprocess_codes(host, learner["model"], rows, level)
+            learner["preprocess"] = learner["preprocess"] or _preprocess_codes(
+                host, learner["model"], rows, level
+            )
         if deep is not None and (start := deep._warm_start([x.params for x in results])):
             learner["model"] = with_params(host, learner["model"], start)
-        results.append(fit(host, data=rows, **learner | {"valid": valid, "seed": fit_key}))
+        results.append(fit(host, data=rows, **learner | Options(valid=valid, seed=fit_key)))
         if level + 1 < len(learners):
             rows, valid = (
                 None
@@ -138,7 +150,14 @@ def _entries(layers: Any) -> Sequence[Any]:
 def _options(entry: Any) -> Options:
     if isinstance(entry, Guide):
         return {"model": entry._model, "guide": entry}
-    return dict(entry) if isinstance(entry, Mapping) else {"model": entry}
+    if not isinstance(entry, Mapping):
+        return {"model": entry}
+    if "model" not in entry or entry.keys() & {"data", "valid", "seed"}:
+        raise ValueError(
+            f"A layer's dict needs a 'model', and leaves data, valid and seed to pretrain, but this "
+            f"one has {quoted(entry)}."
+        )
+    return dict(entry)
 
 
 def _prepared(host: Host, key: Key, learner: Options, rows: Any) -> Any:
@@ -187,7 +206,16 @@ def _checked_chain(host: Host, learners: list[Options], shape: Shape) -> tuple[S
 def _read(host: Host, model: Model, shape: Shape) -> Declaration:
     reader = Reader(host, model, has_data=True)
     with host.unvalidated():
-        return reader.assemble(reader.record(((np.zeros((2, *shape)),), {}), use_store=False))
+        return reader.assemble(reader.record(((_example(shape),), {}), use_store=False))
+
+
+def _example(shape: Shape) -> np.ndarray:
+    return np.random.default_rng(0).random((2, *shape))
+
+
+def _stage(host: Host, result: FitResult, shape: Shape) -> Stage | None:
+    batch = _read(host, result.model, shape).batch
+    return up_stage(batch, result.guide) if takes_them_as_they_are(batch, _example(shape)) else None
 
 
 def _code_shape(layer: Layer) -> Shape:
@@ -200,9 +228,11 @@ def _passed_up(host: Host, result: FitResult, shape: Shape, data: Any) -> Array:
     if math.prod(rows.shape[1:]) != math.prod(shape) or not np.isfinite(rows).all():
         raise ValueError(f"The stack takes finite rows of shape {shape}, but data is {rows.shape}.")
     layer, visible = batch.hidden[0], batch.model[next(iter(batch.visible))]
-    if visible.family.states is not None and abs(rows).max() > 1 + _ROUNDING:
-        check_values(visible.name, visible.family, rows)
-    if (stage := up_stage(batch, result.guide)) is not None:
+    if (stage := _stage(host, result, shape)) is not None:
+        if (states := visible.family.states) is not None:
+            low, high = states.min() - _ROUNDING, states.max() + _ROUNDING
+            if not low <= rows.min() <= rows.max() <= high:
+                check_values(visible.name, visible.family, rows)
         codes = detached(Unrolled((stage,))(rows))
     else:
         codes = encode(host, result.model, rows.reshape((-1, *shape)), result.guide)[layer.name]

@@ -77,6 +77,7 @@ def find_roles(recording: Recording, has_data: bool) -> Roles:
     dependents = {site.name for site in opaque if site.about.declared is None}
     for site in opaque:
         _note_family(roles, site)
+    order, is_cyclic = list(recording.sites), False
     for output, sources in flows.items():
         kind, name = output.split(" ", 1)
         user = recording.sites[name]
@@ -87,10 +88,14 @@ def find_roles(recording: Recording, has_data: bool) -> Roles:
         for tag in sorted(sources & layer_tags.keys()):
             _note_use(roles, layer_tags[tag], kind, user)
             dependents.add(name)
+            # An argument can feed a site that comes before its own, and then no order normalizes.
+            is_cyclic |= order.index(layer_tags[tag]) >= order.index(name) and tag in tags.values()
         roles.has_covariates |= bool((sources - layer_tags.keys()) & set(tags.values()))
     _note_links(roles, recording, dependents)
     _note_dependents(roles, recording, dependents)
-    roles.is_directed = directed.is_directed(recording, roles.layers, {*dependents, *roles.links})
+    roles.is_directed = not is_cyclic and directed.is_directed(
+        recording, roles.layers, {*dependents, *roles.links}
+    )
     # Rows that the model closes over can't be told from one another's covariates.
     roles.has_covariates |= bool(dependents and visible and not fed)
     return roles

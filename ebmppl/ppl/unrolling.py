@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ebmppl.arrays import detached
+from ebmppl.arrays import detached, tree_leaves
 from ebmppl.density.families import OneHot
 from ebmppl.errors import check_count
 from ebmppl.posteriors.stages import Stage, Unrolled
 from ebmppl.ppl.codes import encode, evidence_for
 from ebmppl.ppl.data import BLOCK_ROWS, Dataset
 from ebmppl.ppl.host import Host, Model
-from ebmppl.ppl.layer_maps import coupled_stage, down_stage, up_stage
+from ebmppl.ppl.layer_maps import coupled_stage, down_stage, takes_them_as_they_are
 from ebmppl.ppl.pretraining import Stack
 
 
@@ -44,7 +44,7 @@ def unroll(
         raise ValueError("decoder=True needs the result of ebm.pretrain, and no num_outputs.")
     if isinstance(source, Stack):
         batches = source._batches()
-        found = [up_stage(batch, x.guide) for batch, x in zip(batches, source.layers, strict=True)]
+        found = list(source._stages())
         found += [down_stage(batch) for batch in reversed(batches) if decoder]
     else:
         found = _chain(host, source, data)
@@ -52,8 +52,8 @@ def unroll(
     if len(stages) < len(found):
         raise ValueError(
             "Only layers that one pass computes can be unrolled: RBMs, and learners under PSDGuide "
-            "or the built-in layer of AutoencoderGuide. Max-pooling has no decoder. For fixed "
-            "features from any stack, use its encode."
+            "or the built-in layer of AutoencoderGuide, which observe their data unchanged. "
+            "Max-pooling has no decoder. For fixed features from any stack, use its encode."
         )
     if num_outputs is not None:
         top = stages[-1]
@@ -78,11 +78,14 @@ def _chain(host: Host, model: Model, data: Any) -> list[Stage | None]:
             "A model can be unrolled if its layers form a chain from one visible layer, with no "
             "covariates. Leave any labels out of data."
         )
+    if not takes_them_as_they_are(batch, tree_leaves(rows)[0]):
+        return [None]
     means = {name: target[name].flattened(x).mean(0) for name, x in codes.items()}
     stages = []
     for level, name in enumerate(order[1:], start=1):
         layer = target.with_fields(target[name], {n: means[n] for n in order[level + 1 :]})
-        stages.append(coupled_stage(target, [order[level - 1]], layer))
+        stage = coupled_stage(target, [order[level - 1]], layer)
+        stages.append(stage and replace(stage, is_pooled=stage.is_pooled and name == order[-1]))
     if stages[-1] is not None and stages[-1].activation == OneHot(layer.size):
         stages[-1] = replace(stages[-1], activation="linear")
     return stages

@@ -163,7 +163,7 @@ class PyroHost:
             message.update(cond_indep_stack=like["cond_indep_stack"], scale=row_weight)
 
         with self.intercept(place, lambda message: None):
-            outcome = dist.Delta(value, log_prob, like["fn"].event_dim, validate_args=False)
+            outcome = messages.Point(value, log_prob, like["fn"].event_dim, validate_args=False)
             pyro.sample(name, outcome, infer=infer)
 
     def bound_value(self, message: Message, value: Any) -> Any:
@@ -186,8 +186,8 @@ class PyroHost:
     def optimizer(self, optimizer: Any) -> Optimizer:
         return PyroOptimizer(optimizer)
 
-    def adam(self, step_sizes: np.ndarray, momentum: float) -> Optimizer:
-        return ScheduledAdam(step_sizes, momentum)
+    def adam(self, step_sizes: np.ndarray, momentum: float, epsilon: float) -> Optimizer:
+        return ScheduledAdam(step_sizes, momentum, epsilon)
 
     def unvalidated(self) -> AbstractContextManager[Any]:
         return pyro.validation_enabled(False)

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
-from torch.distributions import biject_to
+from torch.distributions import biject_to, register_kl
 from torch.distributions.utils import probs_to_logits
 
 from ebmppl.arrays import Array, Shape
@@ -35,6 +35,16 @@ class DeferredUnit(dist.Unit):
 
     def expand(self, batch_shape: Shape, _instance: Any = None) -> DeferredUnit:
         return DeferredUnit(batch_shape, self._compute)
+
+
+class Point(dist.Delta):
+    """Pyro's own divergence from a `Delta`, which `TraceMeanField_ELBO` uses, drops its density."""
+
+
+@register_kl(Point, torch.distributions.Distribution)
+@register_kl(Point, torch.distributions.Independent)
+def _divergence(point: Point, other: Any) -> Array:
+    return point.log_density - other.log_prob(point.v)
 
 
 def describe(message: Message) -> Description:

@@ -54,12 +54,12 @@ class _InPlace(ABC):
 
 
 class ScheduledAdam(_InPlace):
-    def __init__(self, step_sizes: np.ndarray, momentum: float) -> None:
-        self._step_sizes, self._betas = step_sizes, (momentum, 0.999)
+    def __init__(self, step_sizes: np.ndarray, momentum: float, epsilon: float) -> None:
+        self._step_sizes, self._options = step_sizes, {"betas": (momentum, 0.999), "eps": epsilon}
 
     def _descend(self, step: int) -> None:
         if step == 0:
-            self._adam = torch.optim.Adam(self._leaves.values(), betas=self._betas, fused=True)
+            self._adam = torch.optim.Adam(self._leaves.values(), fused=True, **self._options)  # type: ignore[arg-type]
         self._adam.param_groups[0]["lr"] = float(self._step_sizes[step])
         self._adam.step()
 

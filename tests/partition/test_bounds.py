@@ -78,3 +78,13 @@ def test_what_cannot_be_exact_or_bounded_is_refused(ppl):
         ppl.ebm.log_likelihood(model, rows, "exact")
     with pytest.raises(ValueError, match="MAPGuide gives one value.*bounds no likelihood"):
         ppl.ebm.log_likelihood(model, rows, guide=ppl.ebm.MAPGuide(model))
+
+
+def test_a_model_whose_data_feed_their_own_ancestor_is_not_taken_for_normalized(ppl):
+    def model(v):
+        with ppl.ebm.data_plate(v):
+            h = ppl.sample("h", ppl.dist.Bernoulli(logits=4 * v - 2).to_event(1))
+            ppl.sample("v", ppl.ebm.LinearBernoulli(h, 4 * np.eye(2), -2.0), obs=v)
+
+    found = ppl.ebm.log_likelihood(model, np.array([[0, 0], [0, 1], [1, 0], [1, 1]]))
+    assert_close(np.exp(np.asarray(found.per_row)).sum(), 1.0)

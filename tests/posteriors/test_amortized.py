@@ -182,3 +182,19 @@ def test_misfit_encoders_and_objectives_are_refused(ppl):
         ebm.fit(model, rows, ebm.MeanFieldGuide(model), ebm.WakeSleep())
     with pytest.raises(ValueError, match="is directed.*ExactLikelihood"):
         ebm.fit(model, rows, objective=ebm.PersistentCD(ebm.BlockGibbs(model)))
+
+
+def test_the_stock_mean_field_elbo_trains_the_encoder_too(ppl):
+    coder, stock = Coder("normal"), __import__(f"{ppl.name}.infer").infer
+    model, guide, params = linear_guide(ppl, coder)
+    svi = ppl.svi(model, stock.TraceMeanField_ELBO(), 1.0, guide)
+    assert_close(svi.step(ppl.array(coder.rows[:1])), -elbo(coder, coder.rows[0], params))
+    slope = oracle.gradient(lambda p: elbo(coder, coder.rows[0], p), params)["encoder.bias0"]
+    assert_close(svi.params["encoder.bias0"] - params["encoder.bias0"], slope)
+
+
+def test_iterating_from_an_encoders_factors_never_loses(ppl):
+    model = coders.sparse_coding(ppl, np.eye(2), prior="student_t", prior_scale=0.2)
+    own = {"encoder.weight0": 0.9 * np.eye(2, 4), "encoder.bias0": np.array([0, 0, 0.5, 0.5])}
+    guide = ppl.ebm.with_params(ppl.ebm.AmortizedGuide(model, ppl.ebm.MLP([])), own)
+    assert ppl.ebm.amortization_gap(model, np.full((1, 2), 6.0), guide).value > 0
