@@ -79,21 +79,28 @@ def encoders(
 ) -> dict[str, Callable]:
     ebm = common.host(host)
     model = ebm.freeze(ebm.with_params(declared(ebm), {"D": atoms}))
-    learners = {
-        "LISTA": ebm.LISTAGuide(model, tolerance=TOLERANCE),
-        "PSD": ebm.PSDGuide(model, tolerance=TOLERANCE),
-    }
     guides = {
         "MAP": ebm.MAPGuide(model, tolerance=TOLERANCE),
         "MAP, default tolerance": ebm.MAPGuide(model),
     }
+    lista, psd = (kind(model, tolerance=TOLERANCE) for kind in (ebm.LISTAGuide, ebm.PSDGuide))
+    stack = ebm.pretrain([psd], train, num_epochs=6, **QUIET)
     guides |= {
-        n: ebm.fit(model, train, g, num_epochs=6, **QUIET).guide for n, g in learners.items()
+        "LISTA": ebm.fit(model, train, lista, num_epochs=6, **QUIET).guide,
+        "PSD": stack.layers[0].guide,
     }
-    return {
+    runs = {
         f"{host}: {name}": lambda _, guide=guide: np.asarray(ebm.encode(model, test, guide)["h"])
         for name, guide in guides.items()
     }
+    network = ebm.unroll(stack)
+    if host == "numpyro":
+        import jax
+
+        network = jax.jit(network.__call__)
+    else:
+        network.requires_grad_(False)
+    return runs | {f"{host}: PSD, unrolled": lambda _: np.asarray(network(test))}
 
 
 def main() -> None:

@@ -77,3 +77,15 @@ def test_the_sparse_coding_examples_save_their_pictures(
     run_example(monkeypatch, f"{name}.py", *options)
     assert re.search(printed, capsys.readouterr().out)
     assert (tmp_path / f"{name}.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"), [("dbm_completions", "a lower bound"), ("pretraining", "random: ")]
+)
+@pytest.mark.filterwarnings("ignore:A few AIS weights")
+def test_the_deep_examples_save_their_pictures(
+    on_pyro, monkeypatch, capsys, tmp_path, name, printed
+):
+    run_example(monkeypatch, f"{name}.py", "--host", "pyro", "--epochs", 2, "--output", tmp_path)
+    assert printed in capsys.readouterr().out
+    assert (tmp_path / f"{name}.png").exists()

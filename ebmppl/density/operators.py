@@ -32,8 +32,8 @@ class Operator(ABC):
 class Stencil(Operator):
     """A convolution: from a flat image to flat maps or, if `is_flipped`, the other way.
 
-    With `pool_size`, the units of each square pool of a map are consecutive. With `input_pool_size`,
-    each pixel is the sum of such a pool.
+    With `pool_size`, the units of each square pool of a map are consecutive. With
+    `input_pool_size`, each pixel is the sum of such a pool.
     """
 
     image_shape: Shape

@@ -128,7 +128,7 @@ class ConvolutionalDBN(Stackable):
             if upper.image_shape != pools or upper.visible != "bernoulli":
                 raise ValueError(
                     f"The layers don't chain: layer {level} gives binary images of shape {pools}, "
-                    f"but layer {level + 1} takes {upper.visible} ones of shape {upper.image_shape}."
+                    f"but the next takes {upper.visible} ones of shape {upper.image_shape}."
                 )
 
     def __call__(self, v: Array | None = None) -> None:

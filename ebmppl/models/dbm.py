@@ -26,8 +26,9 @@ class DBM(Stackable):
     builds it from RBMs. Call it with rows `v`, and with one-hot labels `y` if it has a label layer.
 
     Sites: "v", the Bernoulli layers "h1", "h2", ... above it, and any labels "y" above those.
-    Params: the weights "W1" (size of v, size of h1), "W2", ...; the biases "b", "c1", "c2", ...; and
-    for the labels "U" (num_labels, size of the top layer) and "d". The hidden biases start at −3.
+    Params: the weights "W1" (size of v, size of h1), "W2", ...; the biases "b", "c1", "c2", ...;
+    and for the labels "U" (num_labels, size of the top layer) and "d". The hidden biases start at
+    −3.
 
     Args:
         layer_sizes: from the visible layer up, as in [784, 500, 1000].
@@ -66,9 +67,11 @@ class DBM(Stackable):
                 couple(host, "yh", y, weight(host, "U", self.num_labels, sizes[-1]), below)
 
     def _learners(self) -> list[Options]:
-        """In the DBM an inner layer has two neighbours, and in an RBM one. So the bottom RBM has two
-        tied copies of its visible layer, the top one of its hidden layer, and those between are
-        halved afterwards."""
+        """An inner layer has two neighbours in the DBM, and one in an RBM.
+
+        So the bottom RBM has two tied copies of its visible layer, the top one of its hidden layer,
+        and those between are halved afterwards.
+        """
         host, pairs = self.host, list(pairwise(self.layer_sizes))
         if len(pairs) == 1:
             return [{"model": _TiedRBM(host, pairs[0], self.visible)}]

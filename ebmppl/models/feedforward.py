@@ -65,8 +65,8 @@ class Decoder:
 class Classifier(Hosted):
     """y ~ OneHot(network(x)), so that `fit` can fine-tune a network on rows and one-hot labels.
 
-    `ebm.fit(model, (x, y))` trains it, and `ebm.encode(result.model, (x, None))["y"]` gives the class
-    probabilities.
+    `ebm.fit(model, (x, y))` trains it, and `ebm.encode(result.model, (x, None))["y"]` gives the
+    class probabilities.
 
     Sites: "y". Params: the network's weights, under their own names.
 

@@ -38,7 +38,7 @@ def units(host: Host, name: str, kind: str, b: Array, obs: Array | None = None) 
 
 
 def downwards(host: Host, x: Array, sizes: Sequence[int], v: Array | None) -> None:
-    """Declare the binary layers below `x`, which is the last of `sizes`, each given the one above."""
+    """Declare the binary layers below `x`, the last of `sizes`, each given the one above."""
     for level in reversed(range(len(sizes) - 1)):
         D = weight(host, f"D{level + 1}", sizes[level + 1], sizes[level])
         below = host.our_dist.LinearBernoulli(x, D, bias(host, bias_name(level), sizes[level]))

@@ -39,7 +39,7 @@ class Recognition(VariationalInference):
     def walk(
         self, batch: Batch, weights: Weights, value_of: Callable[[str, Factor], Array]
     ) -> Factors:
-        """The network's factors, each given the values that `value_of` chose for those before it."""
+        """The network's factors, each given the values that `value_of` chose for earlier ones."""
 
     def obstacle(self, posterior: Target) -> str | None:
         for layer in posterior.layers:

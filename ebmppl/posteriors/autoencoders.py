@@ -92,8 +92,8 @@ class Autoencoder(PointInference):
             check_choice("A named encoder", self.encoder, ACTIVATIONS)
         elif self.is_tied or self._is_contractive:
             raise ValueError(
-                "tied, contraction and higher_order need the built-in layer. Name its activation as "
-                "the encoder; for depth, stack such layers with ebm.pretrain."
+                "tied, contraction and higher_order need the built-in layer. Name its activation "
+                "as the encoder; for depth, stack such layers with ebm.pretrain."
             )
         if self.penalties.sparsity_target is not None and self.encoder != "sigmoid":
             raise ValueError('sparsity_target is a probability, so it needs encoder="sigmoid".')

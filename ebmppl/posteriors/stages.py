@@ -15,7 +15,7 @@ ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear")
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """gain · activation(x @ weight + bias). Its arrays but the weight have an entry for each atom."""
+    """gain · activation(x @ weight + bias)."""
 
     weight: Array
     bias: Array
@@ -42,10 +42,17 @@ class Stage:
     def product(self, x: Array) -> Array:
         if self.pattern is not None:
             return self.pattern.times(self.weight, x, self.is_transposed)
-        return x @ (self.weight.mT if self.is_transposed else self.weight)
+        return x @ self._matrix
+
+    @property
+    def _matrix(self) -> Array:
+        return self.weight.mT if self.is_transposed else self.weight
 
     def __call__(self, x: Array) -> Array:
-        y = self.activated(self.product(x) + self.bias)
+        if self.pattern is None:
+            y = self.activated(backend(x).affine(x, self._matrix, self.bias))
+        else:
+            y = self.activated(self.product(x) + self.bias)
         y = y if self.gain is None else self.gain * y
         return backend(y).xp.clip(y, min=0.0) if self.is_clipped else y
 

@@ -19,7 +19,8 @@ class Convolution:
     """The matrix between an image and the maps of some filters slid over it, without padding.
 
     Both sides are flat, so flatten a site with `ebm.reshape`. In `couple` the image comes first,
-    or with `.T`, the maps do. In `LinearNormal`, the codes are the maps and the result is the image.
+    or with `.T`, the maps do. In `LinearNormal`, the codes are the maps and the result is the
+    image.
 
     Args:
         filters: shaped (filters, channels, height, width). With `filter_size`, each may be flat, as
@@ -33,8 +34,8 @@ class Convolution:
             of a pool, which is 1 if any of its units is on.
 
     Attributes:
-        map_shape: (filters, height, width). With pools, the height and width count those, and a last
-            axis runs over the units of a pool.
+        map_shape: (filters, height, width). With pools, the height and width count those, and a
+            last axis runs over the units of a pool.
     """
 
     def __init__(
@@ -110,8 +111,8 @@ def stencil(
         )
     if any(side % pool_size for side in found.grid[1:]):
         raise ValueError(
-            f"The maps have the shape {found.grid[1:]}, which pools of side {pool_size} don't tile. "
-            "Change the filters' size, or crop or pad the images."
+            f"The maps have the shape {found.grid[1:]}, which pools of side {pool_size} don't "
+            "tile. Change the filters' size, or crop or pad the images."
         )
     return found
 

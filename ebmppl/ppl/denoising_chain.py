@@ -38,9 +38,9 @@ class _Denoise(Kernel):
 class DenoisingChain(Sampler):
     """A denoising auto-encoder's Markov chain: corrupt v, encode it, and draw v from the decoder.
 
-    If the decoder has learned the distribution of a row given its corruption, the chain converges to
-    that of the data (Bengio, Yao, Alain and Vincent 2013). It does NOT sample the decoder model's
-    own distribution, whose prior is only a penalty. It starts from codes of 0.
+    If the decoder has learned the distribution of a row given its corruption, the chain converges
+    to that of the data (Bengio, Yao, Alain and Vincent 2013). It does NOT sample the decoder
+    model's own distribution, whose prior is only a penalty. It starts from codes of 0.
 
     Args:
         guide: a trained `AutoencoderGuide` with a `corruption`, such as `result.guide`.

@@ -87,8 +87,9 @@ class History:
         for name, size in self._deep.items():
             if (count := self.figures[f"dead_units_{name}"][-1]) > size / 2:
                 warn(
-                    f"{count:.0f} of the {size} units of {name!r} are dead: their means hardly vary "
-                    "from row to row. Pre-train with ebm.pretrain, keep center=True, or use fewer."
+                    f"{count:.0f} of the {size} units of {name!r} are dead: their means hardly "
+                    "vary from row to row. Use fewer, or start from ebm.pretrain and take smaller "
+                    "steps."
                 )
 
     def watch(self, step: int, chains: Any) -> None:

@@ -207,7 +207,8 @@ class WakeSleep(Loss):
     """Wake-sleep for belief nets (Hinton, Dayan, Frey and Neal 1995), with an `AmortizedGuide`.
 
     Awake, the model raises log p(x, h) at the guide's draws for the data. Asleep, the guide raises
-    log q(h | x) at the model's own draws. Under `SVI`, a directed model's loss is its negative ELBO.
+    log q(h | x) at the model's own draws. Under `SVI`, a directed model's loss is its negative
+    ELBO.
 
     With an undirected top, as in a `DBN`, this is the up-down algorithm (Hinton, Osindero and Teh
     2006): the top learns by contrastive divergence from the waking draw, and dreams from there.

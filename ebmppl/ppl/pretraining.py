@@ -154,8 +154,8 @@ def _options(entry: Any) -> Options:
         return {"model": entry}
     if "model" not in entry or entry.keys() & {"data", "valid", "seed"}:
         raise ValueError(
-            f"A layer's dict needs a 'model', and leaves data, valid and seed to pretrain, but this "
-            f"one has {quoted(entry)}."
+            f"A layer's dict needs a 'model', and leaves data, valid and seed to pretrain, but "
+            f"this one has {quoted(entry)}."
         )
     return dict(entry)
 

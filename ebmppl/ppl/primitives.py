@@ -103,7 +103,7 @@ def transpose(host: Host, x: Array, axes: Sequence[int]) -> Array:
     lead = array.ndim - len(axes)
     if lead < 0 or sorted(axis + len(axes) * (axis < 0) for axis in axes) != list(range(len(axes))):
         raise ValueError(
-            f"axes must be a permutation of the last axes of x, whose shape is {tuple(array.shape)}, "
+            f"axes must be a permutation of the last axes of x, of shape {tuple(array.shape)}, "
             f"but they are {tuple(axes)}."
         )
     whole = (*range(lead), *(lead + axis % len(axes) for axis in axes))

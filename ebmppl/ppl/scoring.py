@@ -61,7 +61,7 @@ def log_partition(
     Args:
         model: a model function with its parameters bound.
         method: "exact", "ais", or "auto", which is exact if that needs at most 2^25 states. Or
-            "raise", for reverse AIS from rows of `data`, which tends to err high where AIS errs low.
+            "raise", for reverse AIS from rows of `data`, which errs high where AIS errs low.
         data: rows like those that the model was trained on. AIS starts from their means, and
             without them from a pilot run's. A model with covariates needs them, and has a log Z
             for each row.

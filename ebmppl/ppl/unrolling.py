@@ -28,8 +28,9 @@ def unroll(
 ) -> Any:
     """A feed-forward network that starts from a stack's or a Boltzmann machine's weights.
 
-    On Pyro it is a `torch.nn.Module`. On NumPyro it is a callable pytree, which `jax.grad` and Optax
-    take as it is. `models.Classifier` trains either under `fit`. Its weights are copies, untied.
+    On Pyro it is a `torch.nn.Module`. On NumPyro it is a callable pytree, which `jax.grad` and
+    Optax take as it is. `models.Classifier` trains either under `fit`. Its weights are copies,
+    untied.
 
     Args:
         source: the result of `pretrain`, or a bound model whose layers are coupled in a chain. A

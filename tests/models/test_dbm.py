@@ -112,7 +112,11 @@ def test_the_gradient_is_that_of_the_bound(ppl, model, kind):
 
 
 def test_reverse_ais_errs_high_until_it_meets_ais_at_the_truth(ppl):
-    model, truth, data = dbm(ppl, STRONG), STRONG.table().log_mass, zoo.rows(STRONG, 2000)
+    """The units tend to agree, so no reference of independent ones is near the model."""
+    neighbours = {"v": 2, "h": 5, "g": 4, "f": 2}
+    shifts = {f"b_{n}": count for n, count in neighbours.items()}
+    graph = GRAPH.with_params({n: x / 4 - shifts.get(n, -2) for n, x in GRAPH.params.items()})
+    model, truth, data = dbm(ppl, graph), graph.table().log_mass, zoo.rows(graph, 2000)
     options = {"data": data, "num_chains": 2000, **QUIET}
     coarse, fine = (
         ppl.ebm.log_partition(model, "raise", num_temperatures=n, **options) for n in (2, 300)
