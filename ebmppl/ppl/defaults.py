@@ -28,9 +28,9 @@ _MAX_LINKED_BITS = 8
 """Each state of competing units costs a pass over their children."""
 
 
-_EPSILON, _DEEP_EPSILON = 1e-8, 3e-3
-"""A weak coupling between hidden layers has a tiny gradient, which Adam would blow up to full size.
-That grows one strong direction, in which mean field then sticks whatever the data."""
+_EPSILON, _DEEP_EPSILON, _DEEP_GAIN = 1e-8, 3e-3, 0.2
+"""For weights between hidden units. Adam's full steps would grow one strong direction in them, from
+a tiny gradient or from a jolt, and mean field then sticks along it whatever the data."""
 
 
 def default_guide(model: Model, start: Start, loss: Loss | None) -> Guide | None:
@@ -75,13 +75,27 @@ def default_learning_rate(num_units: int, num_steps: int) -> float:
 
 def default_optimizer(
     rule: Objective, start: Start, has_guide: bool, learning_rate: float | None, num_steps: int
-) -> Optimizer:
-    """Persistent chains already lag the parameters. With momentum too, the two oscillate."""
+) -> tuple[Optimizer, dict[str, float]]:
+    """Adam, and for some params the share of its steps that they are to take.
+
+    Persistent chains already lag the parameters. With momentum too, the two oscillate.
+    """
     batch, host = start.declaration.batch, start.declaration.recording.host
     # A network inside the model has units too.
     sides = [n for name in start.learned for x in tree_leaves(start.params[name]) for n in x.shape]
     peak = learning_rate or default_learning_rate(max(batch.model.size, 1, *sides), num_steps)
     step_sizes = 0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False)))
-    is_deep = has_guide and bool(batch.posterior.couplings) and bool(start.learned)
     momentum = 0.0 if isinstance(rule, PersistentCD) else 0.9
-    return host.adam(step_sizes, momentum, _DEEP_EPSILON if is_deep else _EPSILON)
+    if not (has_guide and start.learned and batch.posterior.couplings):
+        return host.adam(step_sizes, momentum, _EPSILON), {}
+    recording, hidden = start.declaration.recording, set(batch.posterior.names)
+    inner = [
+        x.weight for x in recording.pairings.values() if {x.left.source, x.right.source} <= hidden
+    ]
+    gains = {
+        name: _DEEP_GAIN
+        for name in start.learned
+        if recording.params[name].constraint is None
+        and any(host.same_array(recording.params[name].value, weight) for weight in inner)
+    }
+    return host.adam(step_sizes, momentum, _DEEP_EPSILON), gains

@@ -12,7 +12,7 @@ import numpy as np
 from ebmppl.arrays import Array, Backend, Key, backend, tree_leaves, tree_map
 from ebmppl.errors import warn
 from ebmppl.ppl.data import Dataset
-from ebmppl.ppl.history import History
+from ebmppl.ppl.history import History, is_far_worse
 from ebmppl.ppl.host import Params
 from ebmppl.ppl.training import Training
 
@@ -96,6 +96,7 @@ def run_epochs(
     for epoch in range(1, num_epochs + 1):
         if epoch <= max(1, _RESEEDING_SHARE * num_epochs):
             state = training.reseeded(state, params, batches.rng)
+        epoch_start = step, params
         for rows, weights, count in batches.epoch(ops):
             state, losses = training.run(state, rows, weights, count)
             watchdog.check(step, params, bool(is_proper), ops.to_numpy(losses)[:count])
@@ -105,6 +106,8 @@ def run_epochs(
             bar.update(count)
         scores = history.score(params)
         watchdog.check(step, params, bool(is_proper), -np.array([scores[history.headline]]))
+        if history.has_collapsed(scores):
+            raise Runaway(step, "a layer of hidden units has saturated", *epoch_start)
         history.add(scores)
         training.optimizer.end_epoch(-scores[history.headline])
         shown = {
@@ -116,7 +119,7 @@ def run_epochs(
         after_epoch(epoch, params)
     if step >= _STEPS_TO_COME_ALIVE:
         history.warn_of_dead_layers()
-    if (score := scores[history.headline]) < first_score - 1 - abs(first_score) / 2:
+    if is_far_worse(score := scores[history.headline], first_score):
         warn(
             f"Training made the model worse: its {history.headline} fell from {first_score:.4g} "
             f"to {score:.4g} a row. Lower the learning rate."

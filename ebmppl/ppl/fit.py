@@ -143,10 +143,11 @@ def fit(
             "The model has no param statement that isn't frozen, so there is nothing to learn."
         )
     start = replace(start, params=start.params | weights)
+    gains: dict[str, float] = {}
     if descent is None:
         num_steps = num_epochs * batches.per_epoch
-        descent = default_optimizer(rule, start, guide is not None, learning_rate, num_steps)
-    training = Training(reader, guide, rule, descent, each_batch, len(dataset), start)
+        descent, gains = default_optimizer(rule, start, guide is not None, learning_rate, num_steps)
+    training = Training(reader, guide, rule, descent, each_batch, len(dataset), start, gains)
     watch = _chain_watch(rule)
     history = History(history_key, training.read, scored, batch, inference, len(dataset), watch)
 

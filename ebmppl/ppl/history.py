@@ -83,6 +83,15 @@ class History:
             scores |= {f"dead_units_{name}": float(counts[name]) for name in self._deep}
         return scores
 
+    def has_collapsed(self, scores: dict[str, float]) -> bool:
+        """Whether a layer that was mostly alive has died within one epoch, and the fit with it."""
+        if not self.figures:
+            return False
+        last = {name: values[-1] for name, values in self.figures.items()}
+        counts = {f"dead_units_{name}": size for name, size in self._deep.items()}
+        has_died = any(last[n] < size / 2 and scores[n] > 0.9 * size for n, size in counts.items())
+        return has_died and is_far_worse(scores[self.headline], last[self.headline])
+
     def warn_of_dead_layers(self) -> None:
         for name, size in self._deep.items():
             if (count := self.figures[f"dead_units_{name}"][-1]) > size / 2:
@@ -117,6 +126,10 @@ class History:
     def _sums(self, params: Params, rows: Any, key: Key) -> dict[str, Array]:
         batch, guide = self._read(params, rows)
         return {name: figure(name, key, batch, guide, self._budget).sum() for name in self._names}
+
+
+def is_far_worse(score: float, earlier: float) -> bool:
+    return score < earlier - 1 - abs(earlier) / 2
 
 
 def _watched(batch: Batch) -> list[str]:

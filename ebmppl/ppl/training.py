@@ -32,7 +32,10 @@ class State(NamedTuple):
 
 
 class Training:
-    """One model, guide, objective and optimizer. `run` and `review` are compiled once."""
+    """One model, guide, objective and optimizer. `run` and `review` are compiled once.
+
+    The optimizer holds each param in `gains` divided by that figure, which scales its steps.
+    """
 
     def __init__(
         self,
@@ -43,10 +46,11 @@ class Training:
         preprocess: Preprocess | None,
         num_rows: int,
         start: Start,
+        gains: dict[str, float],
     ) -> None:
         self.optimizer, self.start = optimizer, start
         self._reader, self._guide, self._objective = reader, guide, objective
-        self._preprocess, self._num_rows = preprocess, num_rows
+        self._preprocess, self._num_rows, self._gains = preprocess, num_rows, gains
         self._host, self._ops = reader.host, reader.host.ops
         self._one_row = as_call(start.probe[:1])
         first = start.declaration
@@ -67,6 +71,7 @@ class Training:
         params, declaration = self.start.params, self.start.declaration
         constraints = {name: p.constraint for name, p in declaration.recording.params.items()}
         held = {name: x for name, x in params.items() if name not in self._frozen}
+        held |= {name: held[name] / gain for name, gain in self._gains.items()}
         optimizer = self.optimizer.init(held, {name: constraints.get(name) for name in held})
         chains = self._objective.init(chain_key, declaration.batch)
         means = {**self.start.visible_means, **self._hidden_means(declaration.batch, params)}
@@ -116,7 +121,7 @@ class Training:
 
         Returns the state, the model's parameters, and whether it can still be normalized.
         """
-        held = self._frozen | self.optimizer.params(state.optimizer)
+        held = self._whole(self.optimizer.params(state.optimizer))
         params = self._declared(held, state.offsets)
         batch = self._declare(params, self.start.probe.arrays).batch
         means = {**state.offsets.means, **self._hidden_means(batch, params)}
@@ -147,7 +152,7 @@ class Training:
         rows = self._preprocessed(rows_key, rows)
 
         def loss(held: Params) -> tuple[Array, Any]:
-            params = self._declared(self._frozen | held, state.offsets)
+            params = self._declared(self._whole(held), state.offsets)
             declaration, guide = self._declare(params, rows), self._guided(params)
             per_row, *others = self._objective.step(
                 loss_key, declaration.batch, guide, state.chains
@@ -162,6 +167,9 @@ class Training:
             for name, x in state.usage.items()
         }
         return State(key, optimizer, chains, state.offsets, usage), value
+
+    def _whole(self, held: Params) -> Params:
+        return self._frozen | held | {name: gain * held[name] for name, gain in self._gains.items()}
 
     def _preprocessed(self, key: Key, rows: Any) -> Any:
         try:

@@ -140,11 +140,9 @@ def test_fit_trains_one_too_wide_to_sum_and_reports_a_bound(ppl, is_pretrained):
     assert isinstance(result.guide, ppl.ebm.MeanFieldGuide)
     found = ppl.ebm.log_likelihood(result.model, data)
     assert (found.method, found.is_bound) == ("variational", True)
-    assert (
-        (truth + independent) / 2
-        < found.value
-        < ppl.ebm.log_likelihood(result.model, data, "exact").value + 1e-5
-    )
+    assert found.value > (truth + independent) / 2
+    exact = ppl.ebm.log_likelihood(result.model, data[:4], "exact").per_row
+    assert (found.per_row[:4] < exact + 1e-5).all()
 
 
 def test_pretraining_gives_each_inner_layer_the_mean_of_its_two_rbms_fields(ppl):
@@ -184,3 +182,22 @@ def test_a_recognition_network_starts_mean_field_near_its_fixed_point(ppl, model
     )
     assert cold < learned < best + 1e-5
     assert_close(ebm.amortization_gap(model, data, guides[0]).value, best - learned)
+
+
+def test_a_collapse_stops_training_and_keeps_the_epoch_before(ppl):
+    """The optimizer stands still for an epoch, and then leaps."""
+    if ppl.name == "pyro":
+        import pyro
+        import torch
+
+        options = {"optimizer": torch.optim.SGD, "optim_args": {"lr": 1e-9}, "gamma": 1e12}
+        optimizer = pyro.optim.ExponentialLR(options)
+    else:
+        optimizer = ppl.sgd(lambda step: ppl.xp.where(step < 1, 1e-9, 1000.0))
+    model, rows = dbm(ppl, STRONG), zoo.rows(GRAPH, 200)
+    model = ppl.ebm.freeze(model, ["W1", "W2", "W3"])
+    with pytest.raises(
+        ebmppl.DivergenceError, match="step 2: a layer of hidden units has saturated"
+    ) as stop:
+        ppl.ebm.fit(model, rows, optimizer=optimizer, batch_size=200, num_epochs=2, **QUIET)
+    assert_close(stop.value.result.params["c1"], STRONG.params["b_h"])
