@@ -231,12 +231,13 @@ class Batch:
 
     @functools.cached_property
     def posterior(self) -> Target:
-        """The hidden layers given each row. Its total mass is exp(−free energy)."""
-        return self.model.given(self.visible)
+        """The hidden layers that bear on each row, given it. Its mass is exp(−free energy)."""
+        return self.model.given(self.visible).core()
 
     @property
-    def hidden(self) -> list[Layer]:
-        return [layer for layer in self.model.layers if layer.name not in self.visible]
+    def hidden(self) -> tuple[Layer, ...]:
+        """The posterior's layers, as the model has them."""
+        return tuple(self.model[name] for name in self.posterior.names)
 
     @property
     def rows(self) -> Shape:

@@ -39,6 +39,10 @@ class Stage:
     def down(cls, link: Link) -> Stage:
         return cls(link.weight, link.bias, "linear" if link.is_normal else "sigmoid", link.pattern)
 
+    @property
+    def num_inputs(self) -> int:
+        return (self.weight if self.pattern is None else self.pattern).shape[self.is_transposed]
+
     def product(self, x: Array) -> Array:
         if self.pattern is not None:
             return self.pattern.times(self.weight, x, self.is_transposed)
@@ -89,6 +93,8 @@ class Unrolled:
         like = self.stages[0].weight
         x = backend(like).asarray(x, like)
         x = x.reshape((len(x), -1))
+        if x.shape[1] != (width := self.stages[0].num_inputs):
+            raise ValueError(f"The network takes rows of {width} units, but got {x.shape[1]}.")
         for stage in self.stages:
             x = stage(x)
         return x

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from ebmppl.density.priors import Exponential
+from ebmppl.density.target import Batch, Values
 from ebmppl.errors import warn
+from ebmppl.posteriors.base import Guided
 from ebmppl.ppl.assembly import Declaration
 
 _MIN_USAGE = 1e-3
@@ -50,14 +53,38 @@ def warn_if_unbounded(declaration: Declaration) -> None:
             )
 
 
-def idle(atoms: np.ndarray, usage: np.ndarray | None, is_signed: bool) -> np.ndarray:
-    """Whether each atom is 0, all but unused, or a copy of a busier one."""
-    is_idle = np.count_nonzero(atoms, axis=-1) == 0
-    if usage is None:
-        return is_idle
-    cosines, ranks = atoms @ atoms.T, np.argsort(np.argsort(usage))
-    is_copy = ((abs(cosines) if is_signed else cosines) > _MAX_COSINE) & (ranks[:, None] < ranks)
-    return is_idle | is_copy.any(-1) | (usage <= _MIN_USAGE * usage.mean())
+class Upkeep:
+    """For the dictionaries of one model that are plain matrices."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        self._target, sites = declaration.target, dictionaries(declaration)
+        dense = {link.child: link for link in self._target.links if link.pattern is None}
+        self._links = {name: dense[site] for name, site in sites.items() if site in dense}
+
+    def no_usage(self) -> Values:
+        return {name: 0 * link.weight[:, 0] for name, link in self._links.items()}
+
+    def used(self, usage: Values, codes: Values) -> Values:
+        """Add a batch's squared codes, if a guide gave any."""
+        guided = {name: codes[x.parent] for name, x in self._links.items() if x.parent in codes}
+        return usage | {name: usage[name] + (x * x).sum(0) for name, x in guided.items()}
+
+    def residuals(self, batch: Batch, guide: Guided) -> Values:
+        values = batch.visible | guide.inference.codes(batch, guide.weights).means
+        layers = {n: batch.model.conditional(link.child, values) for n, link in self._links.items()}
+        return {name: values[x.name] - x.family.mean(x.natural) for name, x in layers.items()}
+
+    def idle(self, name: str, atoms: np.ndarray, usage: np.ndarray) -> np.ndarray:
+        """Whether each atom is 0, all but unused, or a copy of a busier one."""
+        is_zero = np.count_nonzero(atoms, axis=-1) == 0
+        if not usage.any():
+            return is_zero
+        is_signed = not isinstance(self._target[self._links[name].parent].prior, Exponential)
+        cosines, ranks = atoms @ atoms.T, np.argsort(np.argsort(usage))
+        is_copy = ((abs(cosines) if is_signed else cosines) > _MAX_COSINE) & (
+            ranks[:, None] < ranks
+        )
+        return is_zero | is_copy.any(-1) | (usage <= _MIN_USAGE * usage.mean())
 
 
 def seeds(is_idle: np.ndarray, residuals: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -96,6 +96,11 @@ def check_target(target: Target) -> None:
         if not (ops.to_numpy(scale) > 0).all():
             raise ValueError(f"The scale of site {name!r} must be above 0, but it is not.")
     for link in target.links:
+        if link.is_normal and link.value is None and (ops.to_numpy(link.precision) <= 0).any():
+            raise ValueError(
+                f"The model is improper: the Normal site {link.child!r} is masked out in some "
+                "rows, or has an infinite scale, so it can't be normalized. Leave those rows out."
+            )
         if not _is_finite(target, replace(link, value=None)):
             raise ValueError(
                 f"The weight, bias or scale of site {link.child!r} holds NaN or infinity. Check "

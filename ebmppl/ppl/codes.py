@@ -14,7 +14,7 @@ from ebmppl.errors import warn
 from ebmppl.partition.estimate import Estimate
 from ebmppl.partition.methods import summarized
 from ebmppl.posteriors import mean_field
-from ebmppl.posteriors.base import Codes, Guided, PointInference, Summed, VariationalInference
+from ebmppl.posteriors.base import Codes, Guided, PointInference, VariationalInference
 from ebmppl.posteriors.bound import lower_bound
 from ebmppl.posteriors.mean_field import MeanField
 from ebmppl.ppl.assembly import Declaration
@@ -26,6 +26,8 @@ from ebmppl.ppl.host import Host, Model
 from ebmppl.ppl.reader import Reader
 from ebmppl.ppl.samplers import check_free_sites
 
+_DRAWS = 200
+
 
 def encode(host: Host, model: Model, data: Any, guide: Guide | None = None) -> dict[str, Array]:
     """The codes of each row: posterior means, or the values that a point guide gives.
@@ -36,20 +38,20 @@ def encode(host: Host, model: Model, data: Any, guide: Guide | None = None) -> d
             given as None counts as hidden, so a label layer's mean is its class probabilities.
         guide: how to find them, always for this `model`. By default they are exact means, if that
             takes up to 2^16 states a row. Beyond that, they are `MAPGuide`'s under a sparse prior,
-            and otherwise `MeanFieldGuide`'s.
+            and otherwise `MeanFieldGuide`'s. Under a guide, the means of an unobserved linear child
+            are taken over 200 draws of the codes.
 
     Returns:
         An array shaped (rows, ...) for each site that the data don't observe.
     """
     evidence = evidence_for(host, model, data, guide, covariates_suffice=True)
-    if not evidence.first.batch.visible:
-        exact.check_feasible(evidence.first.target, "The means")
-        return _joined(host, [_means(d.target, {}, d.rows) for d in evidence])
-    guide = guide or iterative_guide(model, evidence.first)
+    first = evidence.first.batch
+    guide = guide or (iterative_guide(model, evidence.first) if first.visible else None)
     if guide is None:
         fix = "Give a guide: ebm.MAPGuide(model), or a trained ebm.AmortizedGuide."
-        exact.check_feasible(evidence.first.batch.posterior, "The posterior means", fix)
-    guided = Guided(Summed(), {}) if guide is None else guide._trained(evidence.first.batch)
+        exact.check_feasible(first.model.given(first.visible), "The posterior means", fix)
+        return _joined(host, [_means(d.target, d.batch.visible, d.rows) for d in evidence])
+    guided = guide._trained(first)
     found = [_codes(declaration.batch, guided) for declaration in evidence]
     _warn_if_unsettled(host, [codes.is_unsettled for codes in found])
     return _joined(host, [codes.means for codes in found])
@@ -138,9 +140,30 @@ def decode(
 @compiled()
 def _codes(batch: Batch, guide: Guided) -> Codes:
     means, is_unsettled = guide.inference.codes(batch, guide.weights)
+    if len(batch.visible) + len(means) < len(batch.model.layers):
+        means = _means_below(batch, guide, means) | means
     return Codes(
         {name: batch.model[name].unflattened(x) for name, x in means.items()}, is_unsettled
     )
+
+
+def _means_below(batch: Batch, guide: Guided, codes: Values) -> Values:
+    """Those of the unobserved layers that nothing observed depends on, from a fixed seed."""
+    ops, unobserved, shape = (
+        batch.model.ops,
+        batch.model.given(batch.visible),
+        (_DRAWS, *batch.rows),
+    )
+    draw_key, down_key = ops.split(ops.key(0))
+    if isinstance(guide.inference, VariationalInference):
+        codes = guide.inference.sampler(batch, guide.weights)(draw_key, shape)[0]
+    values, means = unobserved.drawn_down(down_key, codes, shape), {}
+    for name in unobserved.names:
+        if name not in batch.posterior.names:
+            layer = unobserved.conditional(name, values)
+            each = layer.family.mean(layer.natural) if layer.prior is None else values[name]
+            means[name] = ops.xp.broadcast_to(each, (*shape, layer.size)).mean(0)
+    return means
 
 
 @compiled()

@@ -67,6 +67,12 @@ def as_call(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (batch if isinstance(batch, tuple) else (batch,)), {}
 
 
+def one_array(data: Any, user: str) -> np.ndarray:
+    if isinstance(data, tuple | Mapping):
+        raise TypeError(f"{user} takes one array of rows, with no labels or covariates beside it.")
+    return as_numpy(data, "data")
+
+
 def as_numpy(x: Any, what: str) -> np.ndarray:
     """A real or bool array that both hosts take without loss. Missing entries become NaN."""
     array = _unwrapped(x, what)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from ebmppl.arrays import tree_leaves
 from ebmppl.density import exact
 from ebmppl.density.target import Batch
+from ebmppl.errors import warn
 from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.objectives.base import Objective
 from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
@@ -27,6 +30,8 @@ _EXACT_BUDGET = 2**18
 _MAX_LINKED_BITS = 8
 """Each state of competing units costs a pass over their children."""
 
+
+_MAX_SPREAD = 100
 
 _EPSILON, _DEEP_EPSILON, _DEEP_GAIN = 1e-8, 3e-3, 0.2
 """For weights between hidden units. Adam's full steps would grow one strong direction in them, from
@@ -80,22 +85,50 @@ def default_optimizer(
 
     Persistent chains already lag the parameters. With momentum too, the two oscillate.
     """
-    batch, host = start.declaration.batch, start.declaration.recording.host
-    # A network inside the model has units too.
-    sides = [n for name in start.learned for x in tree_leaves(start.params[name]) for n in x.shape]
-    peak = learning_rate or default_learning_rate(max(batch.model.size, 1, *sides), num_steps)
+    batch, recording = start.declaration.batch, start.declaration.recording
+    _warn_if_unscaled(batch)
+
+    def rate(names: Iterable[str]) -> float:
+        """A network, in the model or the guide, has units too."""
+        sides = [
+            side for name in names for x in tree_leaves(start.params[name]) for side in x.shape
+        ]
+        return default_learning_rate(max(batch.model.size, 1, *sides), num_steps)
+
+    peak, encoder = learning_rate or rate(recording.params), start.params.keys() - recording.params
     step_sizes = 0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False)))
+    gains = (
+        {}
+        if learning_rate or rate(encoder) >= peak
+        else dict.fromkeys(encoder, rate(encoder) / peak)
+    )
+    is_deep = has_guide and bool(start.learned and batch.posterior.couplings)
+    if is_deep:
+        gains |= dict.fromkeys(_inner_weights(start), _DEEP_GAIN)
     momentum = 0.0 if isinstance(rule, PersistentCD) else 0.9
-    if not (has_guide and start.learned and batch.posterior.couplings):
-        return host.adam(step_sizes, momentum, _EPSILON), {}
-    recording, hidden = start.declaration.recording, set(batch.posterior.names)
+    return recording.host.adam(step_sizes, momentum, _DEEP_EPSILON if is_deep else _EPSILON), gains
+
+
+def _inner_weights(start: Start) -> list[str]:
+    """The params that are themselves weights between hidden units."""
+    recording, hidden = start.declaration.recording, set(start.declaration.batch.posterior.names)
     inner = [
         x.weight for x in recording.pairings.values() if {x.left.source, x.right.source} <= hidden
     ]
-    gains = {
-        name: _DEEP_GAIN
-        for name in start.learned
-        if recording.params[name].constraint is None
-        and any(host.same_array(recording.params[name].value, weight) for weight in inner)
+    free = {
+        n: recording.params[n].value
+        for n in start.learned
+        if recording.params[n].constraint is None
     }
-    return host.adam(step_sizes, momentum, _DEEP_EPSILON), gains
+    return [n for n, x in free.items() if any(recording.host.same_array(x, w) for w in inner)]
+
+
+def _warn_if_unscaled(batch: Batch) -> None:
+    for link in batch.model.links:
+        if link.is_normal and link.child in batch.visible:
+            spread = float(batch.model.ops.to_numpy(batch.visible[link.child]).var(0).mean() ** 0.5)
+            if 0 < spread < 1 / _MAX_SPREAD or spread > _MAX_SPREAD:
+                warn(
+                    f"The data for {link.child!r} have a standard deviation of {spread:.3g}, but "
+                    "the default optimizer's steps suit one near 1. Standardize them."
+                )

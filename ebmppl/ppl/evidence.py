@@ -57,11 +57,9 @@ class Evidence:
         }
         is_plain = not head.batch.has_covariates and head.target.remainder is None
         is_whole = sorted(feeds.values()) == list(range(len(arrays)))
-        return (
-            (head, feeds)
-            if is_plain and is_whole and len(feeds) == len(head.batch.visible)
-            else (None, {})
-        )
+        if is_plain and is_whole and feeds.keys() == head.batch.visible.keys():
+            return head, feeds
+        return None, {}
 
     def _visible(self, block: Any) -> dict[str, np.ndarray]:
         return {name: tree_leaves(block)[place] for name, place in self._feeds.items()}

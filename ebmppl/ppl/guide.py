@@ -45,12 +45,13 @@ class Guide(Hosted, Bindable):
         """
         host, declaration = self.host, self._read_under_svi((args, kwargs))
         batch, recording = declaration.batch, declaration.recording
-        phase_key, draw_key = host.ops.split(host.next_key())
+        phase_key, draw_key, down_key = host.ops.split(host.next_key(), 3)
         phase = self._inference.phase(phase_key, batch, self._declared_weights(batch))
-        values = phase.drawn(draw_key)
-        log_prob = batch.posterior.log_density(values) - phase.log_mass
+        unobserved = batch.model.given(batch.visible)
+        values = detached(unobserved.drawn_down(down_key, phase.drawn(draw_key), batch.rows))
+        log_prob = unobserved.log_density(values) - phase.log_mass
         infer = {GUIDE_PARAMS: recording.values_of_params}
-        for name in batch.posterior.names:
+        for name in unobserved.names:
             site, like = recording.sites[name], recording.messages[name]
             within_rows = site.about.batch_shape[len(declaration.rows) :]
             share = log_prob.reshape((*declaration.rows, *(1,) * len(within_rows)))
@@ -107,8 +108,9 @@ class Guide(Hosted, Bindable):
         if wrong := [n for n in found if found[n] != shapes.get(n)]:
             raise ValueError(
                 f"The guide's param {self._prefix + wrong[0]!r} has the shape {found[wrong[0]]}, "
-                f"but for this model it needs {shapes.get(wrong[0], 'no such param')}. Check that "
-                "the values belong to this guide; on Pyro, clear the store or give it another name."
+                f"but for this model it needs {shapes.get(wrong[0], 'no such param')}. The data "
+                "must observe the sites that they did in training, and the values belong to this "
+                "guide; on Pyro, stale ones may be in the param store."
             )
         return weights
 
@@ -181,6 +183,8 @@ class Guide(Hosted, Bindable):
 
 
 def check_guide(host: Host, guide: Any) -> None:
+    if isinstance(guide, type) and issubclass(guide, Guide):
+        raise TypeError(f"guide is a class. Build it on the model: {guide.__name__}(model).")
     if not isinstance(guide, Guide) or guide.host.name != host.name:
         raise TypeError(
             f"guide must be one of ebmppl.{host.name}'s, such as ebm.MeanFieldGuide(model), but it "

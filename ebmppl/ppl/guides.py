@@ -237,12 +237,12 @@ def first_that_applies(declaration: Declaration, *guides: Guide) -> Guide | None
 
 def iterative_guide(model: Model, declaration: Declaration) -> Guide | None:
     """What `encode` uses where an exact sum is too costly: modes for sparse codes, else means."""
-    posterior = declaration.batch.posterior
-    if exact.plan(posterior).num_states <= 2**MAX_ROW_BITS:
+    batch = declaration.batch
+    if exact.plan(batch.model.given(batch.visible)).num_states <= 2**MAX_ROW_BITS:
         return None
     host = declaration.recording.host
     modes, means = MAPGuide._on(host)(model), MeanFieldGuide._on(host)(model)
-    is_sparse = any(layer.prior is not None for layer in posterior.layers)
+    is_sparse = any(layer.prior is not None for layer in batch.hidden)
     return first_that_applies(declaration, *[modes] * is_sparse, means)
 
 

@@ -21,7 +21,7 @@ from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.binding import with_params
 from ebmppl.ppl.checks import check_values
 from ebmppl.ppl.codes import encode
-from ebmppl.ppl.data import as_numpy
+from ebmppl.ppl.data import as_numpy, one_array
 from ebmppl.ppl.fit import FitResult, fit
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.host import Host, Model, Params, Preprocess, make_key
@@ -103,7 +103,7 @@ def pretrain(host: Host, layers: Any, data: Any, *, seed: Any = None, **options:
         options | {"preprocess": None if i else options.get("preprocess")} | x
         for i, x in enumerate(own)
     ]
-    rows: Any = as_numpy(data, "data")
+    rows: Any = one_array(data, "pretrain")
     valid, key = options.get("valid"), make_key(host, seed)
     key, chain_key = host.ops.split(key)
     example = _prepared(host, chain_key, learners[0], rows[:2])

@@ -8,7 +8,7 @@ import numpy as np
 
 from ebmppl.errors import quoted
 from ebmppl.ppl.codes import encode
-from ebmppl.ppl.data import as_numpy
+from ebmppl.ppl.data import one_array
 from ebmppl.ppl.fit import FitResult
 from ebmppl.ppl.host import Hosted
 
@@ -37,7 +37,11 @@ class LinearProbe(Hosted):
             raise ImportError(
                 "LinearProbe needs scikit-learn: pip install scikit-learn."
             ) from error
-        self._rows, self._labels, self._site = as_numpy(data, "data"), np.asarray(labels), site
+        self._rows, self._labels, self._site = (
+            one_array(data, "LinearProbe"),
+            np.asarray(labels),
+            site,
+        )
         if self._labels.shape != self._rows.shape[:1]:
             raise ValueError(
                 f"labels needs one class for each of the {len(self._rows)} rows, but it has the "

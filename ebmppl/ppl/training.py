@@ -8,7 +8,6 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, compiled, tree_map
 from ebmppl.density import gaussian
-from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Batch, Values
 from ebmppl.objectives.base import Objective
 from ebmppl.posteriors.base import Guided
@@ -58,13 +57,12 @@ class Training:
             n: start.params[n] for n, x in first.recording.params.items() if x.is_frozen
         }
         self._pulls = find_pulls(first.recording, start.biases, first.target.names)
-        dense = {link.child for link in first.target.links if link.pattern is None}
-        self._dictionaries = {
-            n: site for n, site in atoms.dictionaries(first).items() if site in dense
-        }
+        self._upkeep = atoms.Upkeep(first)
         self.run = self._ops.jit(self._run)
         self.review = self._ops.jit(self._review)
-        self._residuals = self._ops.jit(self._unexplained)
+        self._residuals = self._ops.jit(
+            lambda params: self._upkeep.residuals(*self.read(params, start.probe.arrays))
+        )
 
     def initial_state(self, key: Key) -> State:
         key, chain_key = self._ops.split(key)
@@ -76,37 +74,21 @@ class Training:
         chains = self._objective.init(chain_key, declaration.batch)
         means = {**self.start.visible_means, **self._hidden_means(declaration.batch, params)}
         offsets = Offsets(means, self._mean_fields(params, means))
-        guided = self._dictionaries if self._guide else {}
-        usage = {name: self._ops.xp.zeros_like(params[name][:, 0]) for name in guided}
-        return State(key, optimizer, chains, offsets, usage)
+        return State(key, optimizer, chains, offsets, self._upkeep.no_usage())
 
     def read(self, params: Params, rows: Any) -> tuple[Batch, Guided]:
         return self._declare(params, rows).batch, self._guided(params)
 
     def reseeded(self, state: State, params: Params, rng: np.random.Generator) -> State:
         """Replace the atoms that are 0, and those that have been idle since the last call."""
-        ops, target, optimizer = self._ops, self.start.declaration.target, state.optimizer
-        for name, site in self._dictionaries.items():
-            link = target.link_to(site)
-            assert link is not None
-            usage = ops.to_numpy(state.usage[name]) if name in state.usage else np.zeros(1)
-            is_signed = not isinstance(target[link.parent].prior, Exponential)
-            is_idle = atoms.idle(
-                ops.to_numpy(params[name]), usage if usage.any() else None, is_signed
-            )
+        ops, optimizer = self._ops, state.optimizer
+        for name, usage in state.usage.items():
+            is_idle = self._upkeep.idle(name, ops.to_numpy(params[name]), ops.to_numpy(usage))
             if is_idle.any():
-                rows = atoms.seeds(is_idle, ops.to_numpy(self._residuals(params)[site]), rng)
+                rows = atoms.seeds(is_idle, ops.to_numpy(self._residuals(params)[name]), rng)
                 new = ops.asarray(is_idle), ops.asarray(rows, params[name])
                 optimizer = self.optimizer.with_rows(optimizer, name, *new)
-        return state._replace(optimizer=optimizer, usage=tree_map(ops.xp.zeros_like, state.usage))
-
-    def _unexplained(self, params: Params) -> Values:
-        batch, guide = self.read(params, self.start.probe.arrays)
-        values = batch.visible | guide.inference.codes(batch, guide.weights).means
-        layers = {
-            name: batch.model.conditional(name, values) for name in self._dictionaries.values()
-        }
-        return {name: values[name] - x.family.mean(x.natural) for name, x in layers.items()}
+        return state._replace(optimizer=optimizer, usage=self._upkeep.no_usage())
 
     def _guided(self, params: Params) -> Guided:
         if self._guide is None:
@@ -161,11 +143,7 @@ class Training:
             return (weights * (per_row - declaration.prior / self._num_rows)).mean(), others
 
         optimizer, value, (chains, codes) = self.optimizer.step(state.optimizer, loss)
-        parents = {link.child: link.parent for link in self.start.declaration.target.links}
-        usage = {
-            name: x + (codes.get(parents[self._dictionaries[name]], 0 * x[None]) ** 2).sum(0)
-            for name, x in state.usage.items()
-        }
+        usage = self._upkeep.used(state.usage, codes)
         return State(key, optimizer, chains, state.offsets, usage), value
 
     def _whole(self, held: Params) -> Params:

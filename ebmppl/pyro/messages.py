@@ -41,8 +41,7 @@ class Point(dist.Delta):
     """Pyro's own divergence from a `Delta`, which `TraceMeanField_ELBO` uses, drops its density."""
 
 
-@register_kl(Point, torch.distributions.Distribution)
-@register_kl(Point, torch.distributions.Independent)
+@register_kl(Point, dist.Distribution)
 def _divergence(point: Point, other: Any) -> Array:
     return point.log_density - other.log_prob(point.v)
 

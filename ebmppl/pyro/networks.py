@@ -20,7 +20,7 @@ class TorchNetwork(Network):
 
     def init(self, key: Key, inputs: list[Array], num_outputs: int) -> Weights:
         weights = self._module.named_parameters()
-        return {name: x.detach().clone() for name, x in weights if x.requires_grad}
+        return {name: x.detach().to(inputs[0], copy=True) for name, x in weights if x.requires_grad}
 
     def __call__(self, weights: Weights, inputs: list[Array]) -> Any:
         return torch.func.functional_call(self._module, weights, tuple(inputs))

@@ -184,6 +184,7 @@ def test_misfit_encoders_and_objectives_are_refused(ppl):
         ebm.fit(model, rows, objective=ebm.PersistentCD(ebm.BlockGibbs(model)))
 
 
+@pytest.mark.filterwarnings("error:Ambiguous kl")
 def test_the_stock_mean_field_elbo_trains_the_encoder_too(ppl):
     coder, stock = Coder("normal"), __import__(f"{ppl.name}.infer").infer
     model, guide, params = linear_guide(ppl, coder)

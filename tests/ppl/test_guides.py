@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import ebmppl
 from tests import coders, oracle
-from tests.checks import assert_close
+from tests.checks import Z, assert_close
 from tests.coders import Coder
 
 ATOMS, ROWS = coders.planted(6, 8, 400)
@@ -118,3 +118,38 @@ def test_only_our_guides_are_taken(ppl):
         ppl.ebm.fit(model, ROWS, guide=lambda v: None)
     with pytest.raises(ValueError, match="Site 'v' got 1 NaN"):
         ppl.ebm.encode(model, np.where(np.arange(3200).reshape(400, 8) == 99, np.nan, ROWS))
+
+
+@pytest.mark.parametrize("prior", ["normal", "laplace"])
+def test_an_unobserved_child_leaves_the_codes_alone_and_gets_its_mean(ppl, prior):
+    coder, labels = Coder(prior), np.array([[3.0], [-2.0]])
+
+    def model(v):
+        p = {name: ppl.array(x) for name, x in coders.PARAMS.items()}
+        with ppl.ebm.data_plate(v):
+            h = ppl.sample("h", coders.prior(ppl, prior, p))
+            ppl.sample("v", ppl.ebm.LinearNormal(h, p["D"], p["noise"], p["b"]), obs=v)
+            ppl.sample("y", ppl.ebm.LinearBernoulli(h, labels))
+
+    found = ppl.ebm.encode(model, coder.rows)
+    codes = np.asarray(ppl.ebm.encode(coders.model(ppl, coder), coder.rows)["h"])
+    assert_close(found["h"], codes)
+    if prior == "laplace":
+        assert_close(found["y"], special.expit(codes @ labels))
+    else:
+        means = [
+            probs @ special.expit(h @ labels) for h, probs, _ in map(coder.posterior, coder.rows)
+        ]
+        assert_close(found["y"], means, Z * 0.5 / np.sqrt(200))
+
+
+def test_data_that_the_model_cannot_suit_are_reported(ppl):
+    def masked(v, seen):
+        with ppl.ebm.data_plate(v):
+            h = ppl.sample("h", ppl.dist.Normal(ppl.array(np.zeros(6)), 1.0).to_event(1))
+            ppl.sample("v", ppl.ebm.LinearNormal(h, ATOMS, 1.0).mask(seen > 0), obs=v)
+
+    with pytest.raises(ValueError, match="improper: the Normal site 'v' is masked out"):
+        ppl.ebm.log_likelihood(masked, (ROWS[:2], np.array([1, 0])))
+    with pytest.warns(ebmppl.EbmpplWarning, match="standard deviation of .*Standardize"):
+        ppl.ebm.fit(ppl.ebm.models.ProbabilisticPCA(8, 2), 1000 * ROWS, num_epochs=1, **QUIET)
