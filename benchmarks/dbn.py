@@ -15,7 +15,7 @@ QUIET = {"seed": 0, "progress_bar": False}
 def main() -> None:
     options = common.parser(__doc__)
     options.add_argument("--host", default="numpyro")
-    options.add_argument("--epochs", type=int, default=30, help="for each of its RBMs")
+    options.add_argument("--epochs", type=int, default=20, help="for each of its RBMs")
     args = options.parse_args()
     ebm, mnist = common.host(args.host), load_mnist(args.data / "mnist.npz")
     test, training = common.binarized(mnist.test), {"preprocess": ebm.binarize, **QUIET}
@@ -32,7 +32,7 @@ def main() -> None:
     def row(
         name: str, seconds: float, model: Any, method: str = "auto", **guide: Any
     ) -> tuple[str, ...]:
-        found = ebm.log_likelihood(model, test, method, **guide, **QUIET)
+        found = ebm.log_likelihood(model, test, method, num_temperatures=5000, **guide, **QUIET)
         return name, f"{seconds:.0f}", found.method, f"{found.value:.2f} ± {found.stderr:.2f}"
 
     runs = [
