@@ -175,7 +175,7 @@ def fingerprint(fn: Callable[..., Any], *args: Any) -> Hashable:
 
 
 def stop_gradient(x: Array) -> Array:
-    return lax.stop_gradient(x)
+    return x if is_array(x) and is_concrete(x) else lax.stop_gradient(x)
 
 
 def checkpoint(fn: F) -> F:

@@ -28,6 +28,8 @@ from ebmppl.ppl.reader import Reader
 _METHODS = ["auto", "exact", "ais", "raise"]
 _NUM_CHAINS, _NUM_TEMPERATURES = 100, 10_000
 _ROW_CHAINS, _ROW_TEMPERATURES = 16, 500
+_SPARE_KEY = 3
+"""The work on log Z splits its key in three."""
 
 
 def free_energy(host: Host, model: Model, data: Any) -> Array:
@@ -111,7 +113,8 @@ def log_likelihood(
         progress_bar: whether AIS shows one.
     """
     check_choice("method", method, [*_METHODS, "importance", "variational"])
-    log_z_key, rows_key = host.ops.split(make_key(host, seed))
+    log_z_key = make_key(host, seed)  # so that log Z is what log_partition gives for this seed
+    rows_key = host.ops.split(log_z_key, _SPARE_KEY + 1)[_SPARE_KEY]
 
     def settings(method: str, key: Key, chains: int, temperatures: int) -> Settings:
         chains = chains if num_chains is None else num_chains
