@@ -52,8 +52,8 @@ def classify(ebm: ModuleType, mnist: Splits, model: Any) -> None:
 
     def error(start: Any, rate: float, epochs: int, count: int, held_out: Any, truth: Any) -> float:
         classifier = ebm.models.Classifier(ebm.unroll(start, sample, num_outputs=10))
-        data = rows[:count], labels[:count]
-        result = ebm.fit(classifier, data, num_epochs=epochs, learning_rate=rate, **QUIET)
+        options = {"num_epochs": epochs, "learning_rate": rate, "preprocess": ebm.binarize}
+        result = ebm.fit(classifier, (rows[:count], labels[:count]), **options, **QUIET)
         probs = np.asarray(ebm.encode(result.model, (held_out, None))["y"])
         return float((probs.argmax(1) != truth).mean())
 
@@ -63,7 +63,7 @@ def classify(ebm: ModuleType, mnist: Splits, model: Any) -> None:
             for rate in (0.001, 0.004)
         }
         rate, started = min(valid, key=valid.__getitem__), time.perf_counter()
-        found = error(start, rate, 10, len(rows), mnist.test / 255, mnist.test_labels)
+        found = error(start, rate, 20, len(rows), mnist.test / 255, mnist.test_labels)
         return name, rate, f"{found:.2%}", f"{time.perf_counter() - started:.0f}"
 
     starts = {"the DBM": model, "random": ebm.with_params(ebm.models.DBM(SIZES), params)}

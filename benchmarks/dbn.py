@@ -15,7 +15,7 @@ QUIET = {"seed": 0, "progress_bar": False}
 def main() -> None:
     options = common.parser(__doc__)
     options.add_argument("--host", default="numpyro")
-    options.add_argument("--epochs", type=int, default=20, help="for each of its RBMs")
+    options.add_argument("--epochs", type=int, default=45, help="for each of its RBMs")
     args = options.parse_args()
     ebm, mnist = common.host(args.host), load_mnist(args.data / "mnist.npz")
     test, training = common.binarized(mnist.test), {"preprocess": ebm.binarize, **QUIET}
