@@ -104,7 +104,7 @@ def sweep(ebm: ModuleType, mnist: Splits, model: Any) -> None:
 
     matmuls = jax_matmuls if ebm.__name__.endswith("numpyro") else torch_matmuls
     each = [
-        matmuls({"W": np.array(model.params[f"W{k}"]), "c": np.zeros(SIZES[k])}) for k in (1, 2)
+        matmuls({"W": np.asarray(model.params[f"W{k}"]), "c": np.zeros(SIZES[k])}) for k in (1, 2)
     ]
     runs = {"four bare matmuls": (lambda count: [run(count) for run in each], 300)}
     for thinning in (10, 1):

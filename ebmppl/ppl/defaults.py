@@ -14,6 +14,7 @@ from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.objectives.base import Objective
 from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
 from ebmppl.objectives.exact_likelihood import ExactLikelihood
+from ebmppl.objectives.guide_only import GuideOnly
 from ebmppl.objectives.persistent_cd import PersistentCD
 from ebmppl.objectives.wake_sleep import WakeSleep
 from ebmppl.posteriors.base import MAX_TRAINING_BITS
@@ -57,8 +58,11 @@ def default_guide(model: Model, start: Start, loss: Loss | None) -> Guide | None
     return first_that_applies(declaration, *guides)
 
 
-def default_objective(batch: Batch, batch_size: int, has_guide: bool) -> Objective:
+def default_objective(start: Start, batch_size: int, has_guide: bool) -> Objective:
     """The exact log Z where it is cheap; otherwise PCD, or CD if rows differ."""
+    batch = start.declaration.batch
+    if not start.learned:
+        return GuideOnly()
     copies = batch_size if batch.has_covariates else 1
     if copies * exact.cost(batch.core) <= _EXACT_BUDGET:
         return ExactLikelihood()

@@ -117,7 +117,7 @@ def run_epochs(
         }
         bar.set_postfix(shown, refresh=False)
         after_epoch(epoch, params)
-    if step >= _STEPS_TO_COME_ALIVE:
+    if step >= _STEPS_TO_COME_ALIVE and training.start.learned:
         history.warn_of_dead_layers()
     if is_far_worse(score := scores[history.headline], first_score):
         warn(

@@ -133,7 +133,7 @@ def fit(
     if valid is not None:
         scored["valid_"] = _held_out(valid_key, valid, preprocess, reader, start)
     batch = start.declaration.batch
-    loss = objective or Loss(default_objective(batch, batches.size, guide is not None))
+    loss = objective or Loss(default_objective(start, batches.size, guide is not None))
     rule, inference = loss._objective, loss._check(start.declaration, guide)
     if isinstance(inference, Mode | Predictor):
         warn_if_unbounded(start.declaration)
