@@ -83,14 +83,14 @@ def amortization_gap(host: Host, model: Model, data: Any, guide: Guide) -> Estim
 def evidence_for(
     host: Host, model: Model, data: Any, guide: Guide | None, covariates_suffice: bool = False
 ) -> Evidence:
-    if guide is None:
-        evidence = Evidence(Reader(host, model, has_data=True), data, needs_visible=False)
-        if not (covariates_suffice and evidence.first.batch.has_covariates):
-            check_has_visible(evidence.first)
-        return evidence
-    check_guide(host, guide)
-    evidence = Evidence(guide._reader_for(model), data)
-    guide._check(evidence.first)
+    """Checked for the guide, if there is one."""
+    if guide is not None:
+        check_guide(host, guide)
+    evidence = Evidence(guide._reader_for(model) if guide else Reader(host, model, True), data)
+    if guide or not (covariates_suffice and evidence.first.batch.has_covariates):
+        check_has_visible(evidence.first)
+    if guide is not None:
+        guide._check(evidence.first)
     return evidence
 
 
@@ -119,7 +119,7 @@ def decode(
         declarations: Any = [first] * -(-len(dataset) // BLOCK_ROWS)
         num_rows = first.target.batch_shape or (len(dataset),)
     else:
-        declarations = Evidence(Reader(host, model, has_data=True), data, needs_visible=False)
+        declarations = Evidence(Reader(host, model, has_data=True), data)
         first, num_rows = declarations.first, (len(declarations.dataset),)
     if num_rows != (len(dataset),):
         raise ValueError(

@@ -21,7 +21,7 @@ from ebmppl.ppl.reader import Reader
 class Evidence:
     """For a model that should have been trained by now. Raises at once if any row is unfit."""
 
-    def __init__(self, reader: Reader, data: Any, needs_visible: bool = True) -> None:
+    def __init__(self, reader: Reader, data: Any) -> None:
         self.reader, self.dataset = reader, Dataset.of(data)
         self._head, self._feeds = self._read_head()
         blocks = self.dataset.blocks()
@@ -34,8 +34,6 @@ class Evidence:
                 for name, x in self._visible(block).items():
                     check_values(name, self._head.target[name].family, x, first_row)
             self.first = self._read(self.dataset[:BLOCK_ROWS])
-        if needs_visible:
-            check_has_visible(self.first)
         warn_if_untrained(self.first.recording)
 
     def __iter__(self) -> Iterator[Declaration]:

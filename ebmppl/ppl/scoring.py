@@ -76,7 +76,7 @@ def log_partition(
     settings = Settings(method, make_key(host, seed), num_chains, num_temperatures, progress_bar)
     if data is None:
         return estimate_log_mass([read_without_data(host, model).batch.core], settings)
-    evidence = Evidence(Reader(host, model, has_data=True), data, needs_visible=False)
+    evidence = Evidence(Reader(host, model, has_data=True), data)
     return _log_partition_for(evidence, settings)
 
 
