@@ -74,7 +74,7 @@ def classify(ebm: ModuleType, mnist: Splits, model: Any) -> None:
 
 def recognize(ebm: ModuleType, mnist: Splits, model: Any) -> None:
     frozen, test = ebm.freeze(model), common.binarized(mnist.test)
-    guide = ebm.AmortizedGuide(frozen, "layerwise", num_refinements=1)
+    guide = ebm.AmortizedGuide(frozen, ebm.MLP([64]), num_refinements=1)
     options = {"num_epochs": 3, "preprocess": ebm.binarize, **QUIET}
     learned = ebm.fit(frozen, mnist.train, guide, **options).guide
     guides = {"mean field": ebm.MeanFieldGuide(model), "network and one step": learned}
