@@ -1,5 +1,8 @@
+import gc
 import importlib.util
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +11,17 @@ import pytest
 FLAGS = " --xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + FLAGS
 os.environ.setdefault("MPLBACKEND", "Agg")
+
+MAPS, MAX_MAPS = Path("/proc/self/maps"), 25_000
+
+
+@pytest.fixture(autouse=True)
+def _room_for_compiled_code():
+    """JAX keeps every program that it has compiled, each in memory maps of its own, and Linux kills
+    a process that needs over 65,530 of those."""
+    if "jax" in sys.modules and MAPS.exists() and MAPS.read_bytes().count(b"\n") > MAX_MAPS:
+        sys.modules["jax"].clear_caches()
+        gc.collect()
 
 
 def _driver(name):
