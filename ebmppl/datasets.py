@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebmppl.errors import check_count
+from ebmppl.errors import check_count, check_positive
 
-__all__ = ["Patches", "Splits", "load_digits", "load_mnist", "load_patches"]
+__all__ = ["Patches", "Splits", "load_digits", "load_mnist", "load_patches", "whitener"]
 
 _NPZ_LAYOUTS = (
     ("train", "test", "train_labels", "test_labels"),
@@ -88,6 +88,31 @@ def _patches(
     return patches.astype(np.float32)
 
 
+def whitener(num_components: int, *, contrast_floor: float = 0.04) -> Any:
+    """A scikit-learn pipeline that normalizes each flat patch's contrast, and whitens by PCA.
+
+    Fit it on the training patches alone. Its last step's `inverse_transform` maps back to pixels.
+
+    Args:
+        num_components: how many to keep, and fewer than the pixels: each patch's mean is gone.
+        contrast_floor: a patch less its mean is divided by √(its variance + contrast_floor²), so
+            that the noise of a flat one isn't blown up. The default suits grey levels from 0 to 1.
+    """
+    _sklearn_datasets()
+    from sklearn.decomposition import PCA
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import FunctionTransformer
+
+    floor = {"floor": check_positive("contrast_floor", contrast_floor)}
+    count = check_count("num_components", num_components)
+    return make_pipeline(FunctionTransformer(_contrast, kw_args=floor), PCA(count, whiten=True))
+
+
+def _contrast(patches: np.ndarray, floor: float) -> np.ndarray:
+    centered = patches - patches.mean(1, keepdims=True)
+    return centered / np.sqrt(centered.var(1, keepdims=True) + floor**2)
+
+
 def load_digits() -> Splits:
     """scikit-learn's 8x8 digits (Alpaydin and Kaynak), with grey levels from 0 to 1 in float32.
 
@@ -122,9 +147,7 @@ def _sklearn_datasets() -> Any:
     try:
         import sklearn.datasets
     except ImportError as error:
-        raise ImportError(
-            "This data set comes through scikit-learn: pip install scikit-learn."
-        ) from error
+        raise ImportError("This comes through scikit-learn: pip install scikit-learn.") from error
     return sklearn.datasets
 
 

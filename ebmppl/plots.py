@@ -15,6 +15,8 @@ from ebmppl.errors import check_count, quoted
 
 __all__ = ["autocorrelation", "chains", "filters", "ladder", "learning_curves", "traces"]
 
+_TRACKED = ("log_likelihood", "elbo", "log_joint", "log_partition")
+
 
 def filters(weight: Any, shape: tuple[int, int] | None = None, *, num_filters: int = 100) -> Any:
     """Each hidden unit's weights as an image, on one scale: red is positive, and blue negative.
@@ -132,11 +134,14 @@ def ladder(draws: Any) -> Any:
 def learning_curves(result: Any) -> Any:
     """Each figure of a training run by epoch, with its held-out twin where there is one.
 
+    Those that rest on a tracked log Z have a band of three standard errors.
+
     Args:
         result: the result of `fit`, or its `history`.
     """
     history = result if isinstance(result, Mapping) else result.history
-    names = [name for name in history if name != "seconds" and not name.startswith("valid_")]
+    hidden = "seconds", "log_partition_stderr"
+    names = [name for name in history if name not in hidden and not name.startswith("valid_")]
     if not names:
         raise ValueError("This history has no finished epoch, so there is nothing to draw.")
     figure, panels = _panels(len(names))
@@ -145,6 +150,9 @@ def learning_curves(result: Any) -> Any:
             if key in history:
                 epochs = np.arange(1, len(history[key]) + 1)
                 axes.plot(epochs, history[key], ".-", markersize=3, label=label)
+                if name in _TRACKED and "log_partition_stderr" in history:
+                    band = np.outer([-3, 3], history["log_partition_stderr"])
+                    axes.fill_between(epochs, *(history[key] + band), alpha=0.2)
         axes.set_ylabel(name.replace("_", " "))
     panels[0].legend(frameon=False)
     panels[-1].set_xlabel("epoch")

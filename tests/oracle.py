@@ -113,10 +113,10 @@ class Table:
 
 
 def gradient(fn, params, step=1e-5):
-    """Central differences of a function of a dict of arrays."""
+    """Central differences of a function of a dict of arrays. Its own axes come last."""
     result = {}
     for name, x in params.items():
         nudges = step * np.eye(x.size).reshape(-1, *x.shape)
         slopes = [fn(params | {name: x + d}) - fn(params | {name: x - d}) for d in nudges]
-        result[name] = np.reshape(slopes, x.shape) / (2 * step)
+        result[name] = np.reshape(slopes, (*x.shape, *np.shape(slopes[0]))) / (2 * step)
     return result

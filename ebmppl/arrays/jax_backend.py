@@ -92,6 +92,10 @@ def normal(key: Key, shape: Shape, like: Array) -> Array:
     return jax.random.normal(key, shape, like.dtype)
 
 
+def gamma(key: Key, concentration: Array) -> Array:
+    return jax.random.gamma(key, concentration, dtype=concentration.dtype)
+
+
 def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
     probs = jnp.broadcast_to(jax.nn.sigmoid(logits), shape)
     return (uniform(key, shape, logits) < probs).astype(logits.dtype)
@@ -164,8 +168,15 @@ def value_and_grad(fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
     return value, pull_back(jnp.ones_like(value))[0]
 
 
+slope = grad
+
+
 def vmap(fn: F) -> F:
     return jax.vmap(fn)
+
+
+def each(fn: Callable[[Key, Any], T], key: Key, tree: Any) -> T:
+    return jax.vmap(fn)(jax.random.split(key, len(jax.tree.leaves(tree)[0])), tree)
 
 
 def fingerprint(fn: Callable[..., Any], *args: Any) -> Hashable:

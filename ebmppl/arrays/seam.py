@@ -52,6 +52,9 @@ class Backend(Protocol):
 
     def normal(self, key: Key, shape: Shape, like: Array) -> Array: ...
 
+    def gamma(self, key: Key, concentration: Array) -> Array:
+        """Gamma draws of rate 1."""
+
     def bernoulli(self, key: Key, logits: Array, shape: Shape) -> Array:
         """0/1 draws with the dtype of `logits`, which broadcast to `shape`."""
 
@@ -99,7 +102,13 @@ class Backend(Protocol):
     def value_and_grad(self, fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
         """The result too, unsummed."""
 
+    def slope(self, fn: Callable[[T], Array], at: T) -> T:
+        """`grad`, which can itself be differentiated, in `at` and in all that `fn` closes over."""
+
     def vmap(self, fn: F) -> F: ...
+
+    def each(self, fn: Callable[[Key, Any], T], key: Key, tree: Any) -> T:
+        """Map `fn(key, part)` over the first axis of `tree`, with independent random numbers."""
 
     def fingerprint(self, fn: Callable[..., Any], *args: Any) -> Hashable:
         """Equal for two functions only if code compiled from one may stand in for the other."""

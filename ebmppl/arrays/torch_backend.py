@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from typing import Any, cast
 
 import array_api_compat.torch
@@ -19,6 +20,8 @@ xp: Any = array_api_compat.torch
 
 _BULK = 4096
 """From this many draws on, NumPy's SFC64 is faster than torch's Mersenne Twister."""
+_IS_MAPPED = ContextVar("ebmppl_is_mapped", default=False)
+"""Inside `each`, NumPy's draws would be shared by every part, and autograd is out of bounds."""
 
 
 class _Key(torch.Generator):
@@ -73,7 +76,7 @@ def numpy_generator(key: Key) -> np.random.Generator:
 
 def uniform(key: Key, shape: Shape, like: Array) -> Array:
     size = math.prod(shape)
-    if size < _BULK or like.dtype != torch.float32 or not like.is_cpu:
+    if size < _BULK or like.dtype != torch.float32 or not like.is_cpu or _IS_MAPPED.get():
         draws = torch.rand(shape, generator=key, dtype=like.dtype, device=key.device)
         return draws.clamp_(min=torch.finfo(like.dtype).eps / 4).to(like.device)
     words = key.bulk_source.random_raw((size + 1) // 2).view(np.uint32)[:size]
@@ -88,6 +91,10 @@ def uniform(key: Key, shape: Shape, like: Array) -> Array:
 
 def normal(key: Key, shape: Shape, like: Array) -> Array:
     return torch.randn(shape, generator=key, dtype=like.dtype, device=key.device).to(like.device)
+
+
+def gamma(key: Key, concentration: Array) -> Array:
+    return torch._standard_gamma(concentration.to(key.device), generator=key).to(concentration)
 
 
 def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
@@ -169,6 +176,9 @@ def grad(fn: Callable[[T], Array], at: T) -> T:
 
 
 def value_and_grad(fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
+    if _IS_MAPPED.get():
+        value, pull_back = torch.func.vjp(fn, at)[:2]
+        return value, pull_back(torch.ones_like(value))[0]
     at = tree_map(lambda x: x.detach().requires_grad_(), at)
     with torch.enable_grad():
         value = fn(at)
@@ -176,6 +186,35 @@ def value_and_grad(fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
             return value, tree_map(torch.zeros_like, at)
         slopes = iter(torch.autograd.grad(value.sum(), tree_leaves(at), materialize_grads=True))
     return value.detach(), tree_map(lambda _: next(slopes).detach(), at)
+
+
+def slope(fn: Callable[[T], Array], at: T) -> T:
+    at = tree_map(lambda x: x if x.requires_grad else x.detach().requires_grad_(), at)
+    with torch.enable_grad():
+        total = fn(at).sum()
+        if not total.requires_grad:
+            return tree_map(torch.zeros_like, at)
+        leaves = tree_leaves(at)
+        slopes = iter(torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True))
+    return tree_map(lambda _: next(slopes), at)
+
+
+def each(fn: Callable[[Key, Any], T], key: Key, tree: Any) -> T:
+    """torch can't see into our trees, so only their leaves pass through its map."""
+    outline: list[Any] = []
+
+    def on_leaves(*leaves: Array) -> list[Array]:
+        parts = iter(leaves)
+        outline.append(fn(key, tree_map(lambda _: next(parts), tree)))
+        return tree_leaves(outline[0])
+
+    token = _IS_MAPPED.set(True)
+    try:
+        with torch.no_grad():
+            results = iter(torch.vmap(on_leaves, randomness="different")(*tree_leaves(tree)))
+    finally:
+        _IS_MAPPED.reset(token)
+    return tree_map(lambda _: next(results), outline[0])
 
 
 def vmap(fn: F) -> F:
@@ -196,7 +235,7 @@ def checkpoint(fn: F) -> F:
             fn, *args, use_reentrant=False, preserve_rng_state=False
         )
 
-    return cast(F, call) if torch.is_grad_enabled() else fn
+    return cast(F, call) if torch.is_grad_enabled() and not _IS_MAPPED.get() else fn
 
 
 def jit(fn: F, static: tuple[str, ...] = ()) -> F:

@@ -12,8 +12,9 @@ from ebmppl.arrays import Array, Shape, backend
 from ebmppl.density import gaussian
 from ebmppl.density.families import Normal
 from ebmppl.density.graph import heaviest_independent_set
+from ebmppl.density.statistics import Statistic
 from ebmppl.density.target import Target, Values, total
-from ebmppl.density.terms import Layer
+from ebmppl.density.terms import Coupling, Layer
 from ebmppl.errors import quoted
 
 MAX_BITS = 25
@@ -36,7 +37,9 @@ class Plan(NamedTuple):
 
     def __str__(self) -> str:
         if self.num_states == math.inf:
-            return f"every value of {quoted(self.listed)}, which is continuous and not conjugate"
+            return (
+                f"every value of {quoted(self.listed)}, which is continuous and has no closed form"
+            )
         return f"2^{math.log2(self.num_states):.4g} states of {quoted(self.listed)}"
 
 
@@ -47,8 +50,9 @@ def plan(target: Target) -> Plan:
     must the spikes of slabs that depend on each other. Of the other layers, the uncoupled set with
     the most states is summed in closed form.
     """
-    if beyond := tuple(name for name in target.non_conjugate if target[name].family.states is None):
-        return Plan(beyond, math.inf)
+    beyond = [name for name in target.non_conjugate if target[name].family.states is None]
+    if beyond := beyond + [c.left for c in target.couplings if _has_no_integral(target, c)]:
+        return Plan(tuple(dict.fromkeys(beyond)), math.inf)
     counts = {
         layer.name: len(layer.family.states) ** layer.num_groups
         for layer in target.layers
@@ -61,6 +65,14 @@ def plan(target: Target) -> Plan:
             counts[layer.name] = 2**layer.num_groups
     listed = tuple(name for name in counts if name not in summed)
     return Plan(listed, math.prod(counts[name] for name in listed))
+
+
+def _has_no_integral(target: Target, coupling: Coupling) -> bool:
+    """Whether it joins two continuous layers in a way that no list of spikes leaves Gaussian."""
+    ends = target[coupling.left], target[coupling.right]
+    if any(x.family.states is not None for x in ends) or Statistic.SPIKE in coupling.statistics:
+        return False
+    return not coupling.is_bilinear or any(x.natural.power is not None for x in ends)
 
 
 def cost(target: Target) -> int:
@@ -97,7 +109,7 @@ def log_mass(target: Target) -> Array:
         values = _states([target[name] for name in listed], index)
         allowed, rest = index < num_states, target
         for name in listed:
-            layer = target[name]
+            layer = rest[name]
             if layer.mask is not None:
                 known = layer.value if layer.natural.gate is None else layer.value != 0
                 allowed = allowed & (~layer.mask | (values[name] == known)).all(-1)
@@ -156,7 +168,13 @@ def _with_spikes(target: Target, layer: Layer, spikes: Array) -> Target:
         mask=is_off if layer.mask is None else is_off | layer.mask,
     )
     gain = (spikes * layer.natural.gate).sum(-1)
-    return replace(target.with_layers([slabs]), offset=target.offset + gain)
+    target, kept = replace(target.with_layers([slabs]), offset=target.offset + gain), []
+    for c in target.couplings:
+        if c.touches(layer.name) and c.statistic(layer.name) is Statistic.SPIKE:
+            target = target.with_layers([c.applied_to(target[c.other(layer.name)], spikes)])
+        else:
+            kept.append(c)
+    return replace(target, couplings=tuple(kept))
 
 
 def _states(layers: list[Layer], index: Array) -> Values:

@@ -1,7 +1,8 @@
 """Unit families. Each has the density exp(linear·x − precision·x²/2) on its own support.
 
-A coupling adds its field to `linear`, so every family here is closed under couplings. Layers are
-flat: the last axis runs over units, in consecutive groups of `group_size` that are drawn together.
+A coupling adds its field to the natural parameters, so every family here is closed under couplings.
+Layers are flat: the last axis runs over units, in consecutive groups of `group_size` that are drawn
+together.
 """
 
 from __future__ import annotations
@@ -18,18 +19,21 @@ HALF_LOG_TWO_PI = float(0.5 * np.log(2 * np.pi))
 
 
 class Natural(NamedTuple):
-    """Natural parameters, shaped (..., units). Discrete families have no precision."""
+    """Natural parameters, shaped (..., units). Those that a family or a term lacks are None."""
 
     linear: Array
     precision: Array = None
     gate: Array = None
     """What a spike-and-slab unit gains by not being 0."""
+    power: Array = None
+    """The coefficient of a Gamma unit's logarithm."""
 
     def unit_scores(self, x: Array) -> Array:
         """The unnormalized log density of each unit at `x`."""
-        if self.precision is None:
-            return self.linear * x
-        scores = (self.linear - 0.5 * self.precision * x) * x
+        slope = 0.0 if self.linear is None else self.linear
+        scores = (slope if self.precision is None else slope - 0.5 * self.precision * x) * x
+        if self.power is not None:
+            scores = scores + self.power * backend(x).xp.log(_above_zero(x))
         return scores if self.gate is None else scores + self.gate * (x != 0)
 
     def plus(self, other: Natural) -> Natural:
@@ -270,7 +274,7 @@ class Normal(Continuous):
         return natural.linear / natural.precision
 
     def log_normalizer(self, natural: Natural) -> Array:
-        linear, precision, _ = natural
+        linear, precision, *_ = natural
         log_precision = backend(linear).xp.log(precision)
         return 0.5 * (linear * linear / precision - log_precision) + HALF_LOG_TWO_PI
 
@@ -321,6 +325,47 @@ class SpikeAndSlab(Continuous):
     def contains(self, x: Array) -> Array:
         pools = self.grouped(x)
         return (abs(pools) < np.inf).all(-1) & ((pools == 0).all(-1) | (pools != 0).all(-1))
+
+
+@dataclass(frozen=True)
+class Gamma(Family):
+    """Positive units. `bias` is the declared rate, and `scale` holds the concentration."""
+
+    support = "any number above 0"
+
+    def slope(self, scale: Array | None) -> float:
+        return -1.0
+
+    def natural(self, bias: Array, scale: Array, logits: Array | None = None) -> Natural:
+        return Natural(-bias, power=scale - 1)
+
+    def blank(self, zeros: Array) -> Natural:
+        return Natural(zeros, power=zeros)
+
+    def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
+        """NaN where a field has left no positive rate."""
+        ops, rate = backend(key), -natural.linear
+        draws = ops.gamma(key, ops.xp.broadcast_to(natural.power + 1, shape))
+        return ops.xp.where(rate > 0, _above_zero(draws / rate), np.nan)
+
+    def mean(self, natural: Natural) -> Array:
+        return -(natural.power + 1) / natural.linear
+
+    def log_normalizer(self, natural: Natural) -> Array:
+        ops, concentration = backend(natural.linear), natural.power + 1
+        log_rate = ops.xp.log(ops.xp.clip(-natural.linear, min=0.0))
+        return ops.lgamma(concentration) - concentration * log_rate
+
+    def contains(self, x: Array) -> Array:
+        return (x > 0) & (x < np.inf)
+
+    def matching_bias(self, moments: Moments) -> np.ndarray:
+        return 1 / moments.mean
+
+
+def _above_zero(x: Array) -> Array:
+    xp = backend(x).xp
+    return xp.clip(x, min=float(xp.finfo(x.dtype).smallest_normal))
 
 
 def nonzero(slab: Array) -> Array:

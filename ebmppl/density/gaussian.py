@@ -54,28 +54,30 @@ def root_of(precision: Array) -> Array:
 
 
 def coupled_normals(target: Target) -> tuple[Layer, ...]:
-    """The continuous layers that have a continuous neighbour, or a child."""
-    real = {x.name for x in target.layers if x.family.states is None and x.prior is None}
+    """The layers of Normal units or slabs that have a continuous neighbour, or a child."""
+    real = {x.name: x for x in target.layers if x.family.states is None and x.prior is None}
     return tuple(
         x
-        for x in target.layers
-        if x.name in real and (target.neighbours(x.name) & real or target.links_from(x.name))
+        for name, x in real.items()
+        if x.natural.precision is not None
+        and (target.neighbours(name) & real.keys() or target.links_from(name))
     )
 
 
-def is_proper(target: Target) -> Array | bool:
-    """Whether the joint precision of the coupled Normal layers is positive definite.
+def is_definite(target: Target, layers: tuple[Layer, ...]) -> Array:
+    """Whether the joint precision of `layers` is positive definite, with every slab switched on.
 
-    Slabs count as switched on. Nothing can be said of a layer that the remainder touches, so
-    those are passed over.
+    The largest layer whose units are independent is eliminated first, so its size costs little.
     """
-    rest = target.remainder
-    opaque = () if rest is None else (*rest.sites, *rest.children)
-    layers = tuple(x for x in coupled_normals(target) if x.name not in opaque)
-    names = {x.name for x in layers}
-    if not any({c.left, c.right} <= names for c in target.couplings):
-        return True
-    return target.ops.xp.isfinite(target.ops.cholesky(_precision(target, layers))).all()
+    xp, linked = target.ops.xp, {n for x in target.links for n in (x.parent, x.child)}
+    plain = [x for x in layers if x.name not in linked and not target.self_coupling(x.name)]
+    if not plain or len(layers) == 1:
+        return xp.isfinite(target.ops.cholesky(_precision(target, layers))).all()
+    wide = max(plain, key=lambda x: x.size)
+    rest, own = tuple(x for x in layers if x is not wide), wide.natural.precision
+    cross = _joined(target, [_block(target, x, wide) for x in rest], -2, 2)
+    reduced = _precision(target, rest) - (cross / own[..., None, :]) @ cross.mT
+    return (own > 0).all() & xp.isfinite(target.ops.cholesky(reduced)).all()
 
 
 def joint(target: Target, layers: tuple[Layer, ...]) -> Joint:

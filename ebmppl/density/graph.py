@@ -21,6 +21,11 @@ def sweep_order(target: Target) -> list[str]:
     return [name for block in found for name in block]
 
 
+def summable(target: Target) -> tuple[str, ...]:
+    """The layers with the most units that can be summed out together."""
+    return heaviest_independent_set(target, {layer.name: layer.size for layer in target.layers})
+
+
 def heaviest_independent_set(target: Target, weights: Mapping[str, float]) -> tuple[str, ...]:
     """Of the layers in `weights`, the mutually uncoupled ones with the greatest total weight.
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, backend, tree_map
-from ebmppl.density.families import HALF_LOG_TWO_PI, Moments, Natural, Normal
+from ebmppl.density.families import HALF_LOG_TWO_PI, Gamma, Moments, Natural, Normal, SpikeAndSlab
 from ebmppl.density.target import Batch, Target, total
 from ebmppl.density.terms import Layer
 
@@ -18,13 +18,19 @@ _HOT_SCALE = 2.0
 
 
 def spread(layer: Layer, scale: float) -> Layer:
-    """A Normal unit whose density is all in the remainder becomes Normal(0, scale)."""
-    linear, precision, gate = layer.natural
-    if precision is None:
+    """A Normal unit whose density is all in the remainder becomes Normal(0, scale).
+
+    A Gamma one gets that scale too.
+    """
+    linear, precision, gate, power = layer.natural
+    if layer.family.states is not None:
         return layer
     if layer.prior is not None:
         return _blanked(layer)
-    where, is_proper = backend(linear).xp.where, precision > 0
+    where = backend(linear).xp.where
+    if power is not None:
+        return layer.with_linear(where(linear < 0, linear, -1 / scale))
+    is_proper = precision > 0
     if gate is not None:  # a spike is then as likely on as off
         gate = where(is_proper, gate, -math.log(scale) - HALF_LOG_TWO_PI)
     natural = Natural(where(is_proper, linear, 0.0), where(is_proper, precision, scale**-2), gate)
@@ -33,7 +39,7 @@ def spread(layer: Layer, scale: float) -> Layer:
 
 def broadened(layer: Layer, scale: float) -> Layer:
     """A discrete layer made uniform, or a continuous one made proper."""
-    return _blanked(layer) if layer.natural.precision is None else spread(layer, scale)
+    return spread(layer, scale) if layer.family.states is None else _blanked(layer)
 
 
 def _blanked(layer: Layer) -> Layer:
@@ -75,11 +81,11 @@ def matched_reference(target: Target, moments: Mapping[str, Moments]) -> Target:
     """A normalized target with the same layers, no couplings, and the given means.
 
     A Normal unit takes the given variance too, but never less than the target gives it when its
-    neighbours are fixed, since its marginal can be no narrower than that.
+    neighbours are fixed, if they only shift it, since its marginal can then be no narrower.
     """
     ops, layers = target.ops, []
     for layer in target.layers:
-        if layer.prior is not None or layer.natural.gate is not None:
+        if layer.prior is not None or isinstance(layer.family, SpikeAndSlab | Gamma):
             layers.append(spread(layer, _HOT_SCALE))
             continue
         bias = ops.asarray(layer.family.matching_bias(moments[layer.name]), target.offset)
@@ -87,7 +93,10 @@ def matched_reference(target: Target, moments: Mapping[str, Moments]) -> Target:
         if layer.natural.precision is not None:
             variance = ops.asarray(moments[layer.name].variance, target.offset)
             precision = layer.natural.precision
-            floor = ops.xp.where(precision > 0, 1 / precision, 1e-12)
+            is_shifted = layer.name not in target.non_conjugate and all(
+                c.is_bilinear for c in target.couplings if c.touches(layer.name)
+            )
+            floor = ops.xp.where(precision > 0, (1 if is_shifted else 1e-6) / precision, 1e-12)
             scale = ops.xp.sqrt(ops.xp.maximum(variance, floor))
         layers.append(layer.with_natural(layer.family.natural(bias, scale)))
     return _normalized(layers)

@@ -29,6 +29,8 @@ class Remainder:
     function: Callable[[Any, dict[str, Array]], Terms] = field(metadata={"static": True})
     sites: tuple[str, ...] = field(metadata={"static": True})
     children: tuple[str, ...] = field(metadata={"static": True})
+    coupled: tuple[str, ...] = field(metadata={"static": True})
+    """Those of the children that keep their own distribution, and only get a coupling's field."""
     rows: Shape = field(metadata={"static": True})
     """The batch axes along which the function itself differs."""
     inputs: Any

@@ -36,7 +36,7 @@ def normal_form(layer: Layer, terms: Sequence[Coupling]) -> tuple[Layer, list[Co
             return layer, couplings, ops.asarray(0, weight)
         ones = ops.asarray(np.ones(layer.size), weight)
         diagonal = pattern.times(weight * ops.asarray(is_loop, weight), ones)
-    diagonal, (linear, precision, gate) = term.scaled(diagonal), layer.natural
+    diagonal, (linear, precision, gate, _) = term.scaled(diagonal), layer.natural
     if isinstance(layer.family, Spin):  # x² = 1
         return layer, couplings, diagonal.sum(-1)
     if precision is None:  # x² = x

@@ -66,6 +66,14 @@ class Shift(NamedTuple):
         return xp.max(xp.stack(each), axis=0)
 
 
+def obstacle(target: Target) -> str | None:
+    """Why a sampler may not push these weights about, if it may not."""
+    has_rates = any(layer.natural.power is not None for layer in target.layers)
+    if has_rates or not all(coupling.is_bilinear for coupling in target.couplings):
+        return "pushes weights about freely, which could turn a precision or a Gamma rate negative."
+    return None
+
+
 def _without_weights(target: Target) -> Target:
     couplings = tuple(replace(c, weight=0 * c.weight) for c in target.couplings)
     return replace(target, couplings=couplings)

@@ -72,9 +72,15 @@ class Target:
         opaque = () if self.remainder is None else self.remainder.free_sites
         return tuple(x.name for x in self.layers if x.name in opaque or self._is_awkward(x))
 
+    @property
+    def needs_hmc(self) -> bool:
+        return any(self[name].family.states is None for name in self.non_conjugate)
+
     def _is_awkward(self, layer: Layer) -> bool:
         links = self.links_from(layer.name)
-        if links and self.self_coupling(layer.name) is not None:
+        if links and (
+            self.self_coupling(layer.name) is not None or layer.natural.power is not None
+        ):
             return True
         is_continuous = layer.family.states is None
         return layer.prior is not None or (is_continuous and not all(x.is_normal for x in links))

@@ -10,6 +10,7 @@ from ebmppl.arrays import Array, Key, Shape, array_tree, backend, tree_map
 from ebmppl.density.families import Family, Natural
 from ebmppl.density.operators import Operator
 from ebmppl.density.priors import Prior
+from ebmppl.density.statistics import VALUES, Statistic
 
 
 @array_tree
@@ -88,7 +89,7 @@ class Layer:
         """The layer's own term at `x`, shaped (...)."""
         if self.is_bare:
             own = backend(x).xp.zeros_like(x[..., 0])
-        elif self.natural.precision is None and self.natural.linear.ndim == 1:
+        elif self.family.states is not None and self.natural.linear.ndim == 1:
             own = x @ self.natural.linear
         else:
             own = self.natural.unit_scores(x).sum(-1)
@@ -108,7 +109,7 @@ class Layer:
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Coupling:
-    """The term strength · left' weight right.
+    """The term strength · left' weight right, where each end is a statistic of its layer.
 
     `strength` is shaped like the batch, or None for 1. It carries the host's scale and mask, and
     the temperature. With a `pattern`, `weight` holds the entries of a structured matrix.
@@ -122,10 +123,18 @@ class Coupling:
     weight: Array
     strength: Array | None = None
     pattern: Operator | None = field(default=None, metadata={"static": True})
+    statistics: tuple[Statistic, Statistic] = field(default=VALUES, metadata={"static": True})
 
     @property
     def is_self(self) -> bool:
         return self.left == self.right
+
+    @property
+    def is_bilinear(self) -> bool:
+        return self.statistics == VALUES
+
+    def statistic(self, name: str) -> Statistic:
+        return self.statistics[name != self.left]
 
     def touches(self, name: str) -> bool:
         return name in (self.left, self.right)
@@ -142,6 +151,7 @@ class Coupling:
 
     def field_from(self, name: str, x: Array) -> Array:
         """The field on the other end, when the layer `name` has the value `x`."""
+        x = self.statistic(name).of(x)
         if self.pattern is None:
             return self.scaled(x @ self.matrix_from(name))
         product = self.pattern.times(self.weight, x, transposed=name != self.left)
@@ -160,8 +170,8 @@ class Coupling:
     def applied_to(self, layer: Layer, x: Array) -> Layer:
         """`layer` under the field of the other end, which has the value `x`."""
         other = self.other(layer.name)
-        if self.strength is not None or self.pattern is not None:
-            return layer.shifted(self.field_from(other, x))
+        if self.strength is not None or self.pattern is not None or not self.is_bilinear:
+            return layer.plus(self.statistic(layer.name).natural(self.field_from(other, x)))
         return layer.with_linear(
             backend(x).affine(x, self.matrix_from(other), layer.natural.linear)
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmppl.diagnostics.conversion import to_arviz
+from ebmppl.diagnostics.conversion import container_of
 from ebmppl.diagnostics.report import diagnose
 from ebmppl.errors import check_positive, quoted
 
@@ -32,7 +32,9 @@ def compare_runs(runs: Mapping[str, Any], *, seconds: Mapping[str, float] | None
             f"seconds names {quoted(sorted(unknown))}, but the runs are {quoted(runs)}."
         )
     times = {name: check_positive("seconds", x) for name, x in (seconds or {}).items()}
-    return pandas.DataFrame([_row(to_arviz(x), times.get(n)) for n, x in runs.items()], list(runs))
+    return pandas.DataFrame(
+        [_row(container_of(x), times.get(n)) for n, x in runs.items()], list(runs)
+    )
 
 
 def _row(container: Any, seconds: float | None) -> dict[str, Any]:

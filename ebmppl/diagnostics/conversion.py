@@ -16,12 +16,17 @@ def to_arviz(draws: Any) -> Any:
     """ArviZ's own container for a finished run, with `posterior[site]` shaped (chain, draw, ...).
 
     Sites whose draws are all −1, 0 or 1 become integers, which ArviZ's plots need in order to
-    treat them as discrete. There is no `log_likelihood` group: it would lack log Z.
+    treat them as discrete. There is a `log_likelihood` group only for a run on a
+    `normalized` model: any other's would lack log Z.
 
     Args:
         draws: an `MCMC` of either host, or a dict of arrays shaped (chain, draw, ...). ArviZ's
             container is returned as it is.
     """
+    return container_of(draws, with_likelihood=True)
+
+
+def container_of(draws: Any, with_likelihood: bool = False) -> Any:
     if hasattr(draws, "posterior"):
         return draws
     stats: Mapping[str, Any] = {}
@@ -44,7 +49,12 @@ def to_arviz(draws: Any) -> Any:
             f"but the shapes are { {name: x.shape for name, x in posterior.items()} }. From an "
             "MCMC, pass the object itself."
         )
-    return from_arrays(posterior, {name: as_numpy(x) for name, x in stats.items()})
+    kernel = getattr(draws, "sampler", None) or getattr(draws, "kernel", None)
+    pointwise = getattr(getattr(kernel, "model", None), "pointwise", None)
+    rows = (
+        pointwise(posterior, (draws._args, draws._kwargs)) if with_likelihood and pointwise else {}
+    )
+    return from_arrays(posterior, {name: as_numpy(x) for name, x in stats.items()}, rows)
 
 
 def arrays_of(draws: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
@@ -55,18 +65,22 @@ def arrays_of(draws: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
             name: x.transpose("chain", "draw", ...).values for name, x in group.data_vars.items()
         }
 
-    container = to_arviz(draws)
+    container = container_of(draws)
     has_stats = hasattr(container, "sample_stats")
     return arrays(container.posterior), arrays(container.sample_stats) if has_stats else {}
 
 
 def from_arrays(
-    posterior: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray], **attrs: Any
+    posterior: Mapping[str, np.ndarray],
+    stats: Mapping[str, np.ndarray],
+    log_likelihood: Mapping[str, np.ndarray] | None = None,
+    **attrs: Any,
 ) -> Any:
     """Wrap arrays shaped (chain, draw, ...) without copying them. `attrs` go on the posterior."""
     import arviz  # slow to import, and training doesn't need it
 
-    groups = {"posterior": dict(posterior), **({"sample_stats": dict(stats)} if stats else {})}
+    given = {"posterior": posterior, "sample_stats": stats, "log_likelihood": log_likelihood}
+    groups = {name: dict(arrays) for name, arrays in given.items() if arrays}
     with warnings.catch_warnings():
         # More chains than draws is usual here, and no sign of swapped axes.
         warnings.filterwarnings("ignore", "(?i).*(more chains|longer than draw).*")

@@ -15,6 +15,7 @@ Findings: TypeAlias = Iterator[Problem | str]
 
 _MIN_SWAP_RATE, _MIN_TRANSITION_RATE = 0.2, 0.05
 _MIN_ROUND_TRIPS = 100
+_MAX_AUXILIARY_CORRELATION = 0.03
 _MAX_MOMENT_ERROR = 0.5
 """In units of 1/√T, the most that independent draws of a 0/1 figure would typically be off by."""
 
@@ -29,7 +30,8 @@ def is_tempered(stats: Stats) -> bool:
 
 def is_proposed(site: str, draws: np.ndarray, stats: Stats) -> bool:
     informed = {f"acceptance_gwg_{site}", f"acceptance_langevin_{site}"}
-    return bool(informed & stats.keys()) or ("acceptance_hmc" in stats and draws.dtype.kind == "f")
+    walks = {"acceptance_hmc", "acceptance_exchange"} if draws.dtype.kind == "f" else set()
+    return bool((informed | walks) & stats.keys())
 
 
 def findings(stats: Stats, is_nested: bool) -> Findings:
@@ -39,6 +41,8 @@ def findings(stats: Stats, is_nested: bool) -> Findings:
         yield from _transitions(stats["transition_rate"].mean())
     if is_herding(stats):
         yield from _herding(stats)
+    if "auxiliary_correlation" in stats:
+        yield from _exchange(stats["auxiliary_correlation"], stats["acceptance_exchange"].mean())
     if "fast_weight" in stats:
         yield (
             "FastWeights doesn't leave the model's distribution invariant. These draws tour its "
@@ -87,6 +91,18 @@ def _transitions(rate: float) -> Findings:
     if rate < _MIN_TRANSITION_RATE:
         finding = f"Only {rate:.1%} of the tempered transitions were accepted."
         yield Problem("transitions", finding, "Double num_temperatures, or use ParallelTempering.")
+
+
+def _exchange(correlations: np.ndarray, rate: float) -> Findings:
+    mean, stderr = correlations.mean(), correlations.std() / np.sqrt(correlations.size)
+    yield f"Exchange: {rate:.1%} of the proposals were accepted."
+    if mean > _MAX_AUXILIARY_CORRELATION + 3 * stderr:
+        yield Problem(
+            "auxiliary_draws",
+            f"The auxiliary rows have a correlation of {mean:.2f} with the data that they started "
+            "from, so they are no draws from the model, and the posterior is too wide.",
+            "Raise Exchange's num_steps, or give it a tempered kernel.",
+        )
 
 
 def _herding(stats: Stats) -> Findings:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ebmppl.diagnostics import kernel_checks
-from ebmppl.diagnostics.conversion import arrays_of, to_arviz
+from ebmppl.diagnostics.conversion import arrays_of, container_of
 from ebmppl.diagnostics.mixing import LP, SLOWEST, Mixing
 from ebmppl.diagnostics.nested import are_many_and_short, check_superchains
 from ebmppl.diagnostics.problems import Problem
@@ -85,7 +85,7 @@ def diagnose(draws: Any, *, num_superchains: int | None = None) -> Report:
         num_superchains: for nested R-hat, the number of groups of consecutive chains that shared a
             start. `run_chains` records its own.
     """
-    container = to_arviz(draws)
+    container = container_of(draws)
     sites, stats = arrays_of(container)
     series = {**sites, **({LP: stats["lp"]} if "lp" in stats else {})}
     num_chains, num_draws = next(iter(sites.values())).shape[:2]

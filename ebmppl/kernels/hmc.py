@@ -4,55 +4,41 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.density.exact import log_mass
 from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Target, Values, total
 from ebmppl.kernels.base import Info, Tune
-from ebmppl.kernels.metropolis import StepSize, acceptance, accepted
+from ebmppl.kernels.metropolis import Scales, acceptance, accepted
 from ebmppl.kernels.moves import Move, given_the_rest
 
 _FIRST_STEP, _ACCEPTANCE, _DIVERGENCE = 0.1, 0.8, 1000
 
 
-class Tuning(NamedTuple):
-    step: StepSize
-    mean: Values
-    variance: Values
-    """A running estimate for each unit, which serves as its inverse mass."""
-
-    def adapted(self, x: Values, probability: Array, tune: Tune) -> Tuning:
-        # Old draws fade as the cube of their age, so that the start is soon forgotten.
-        rate = (tune * (0.001 + 3 / (30 + self.step.count)))[..., None]
-        gaps = tree_map(lambda x, mean: x - mean, x, self.mean)
-        return Tuning(
-            self.step.adapted(2 * (probability - _ACCEPTANCE), tune),
-            tree_map(lambda mean, gap: mean + rate * gap, self.mean, gaps),
-            tree_map(lambda v, gap: (1 - rate) * (v + rate * gap * gap), self.variance, gaps),
-        )
-
-
 @dataclass(frozen=True)
 class Hamiltonian(Move):
+    """It runs on the free energy of `sites`. The layers in `summed` are then drawn afresh."""
+
     sites: tuple[str, ...]
+    summed: tuple[str, ...]
     num_leapfrog_steps: int
 
     @property
     def name(self) -> str:
         return f"hmc_{'_'.join(self.sites)}"
 
-    def init(self, values: Values) -> Tuning:
-        own, first = {name: values[name] for name in self.sites}, values[self.sites[0]]
-        ones = tree_map(backend(first).xp.ones_like, own)
-        return Tuning(StepSize.of(math.log(_FIRST_STEP), first), own, ones)
+    def init(self, values: Values) -> Scales:
+        return Scales.of(_FIRST_STEP, {name: values[name] for name in self.sites})
 
     def __call__(
-        self, key: Key, target: Target, values: Values, tuning: Tuning, tune: Tune
-    ) -> tuple[Values, Tuning, Info]:
+        self, key: Key, target: Target, values: Values, tuning: Scales, tune: Tune
+    ) -> tuple[Values, Scales, Info]:
         ops, xp = backend(key), backend(key).xp
-        jitter_key, accept_key, *keys = ops.split(key, 2 + len(self.sites))
-        conditional, log_step = given_the_rest(target, values, self.sites), tuning.step.log
+        jitter_key, accept_key, summed_key, *keys = ops.split(key, 3 + len(self.sites))
+        conditional = given_the_rest(target, values, (*self.sites, *self.summed))
+        log_step = tuning.step.log
         # A step of random length can't fall into time with the target's own oscillations.
         step = xp.exp(log_step) * (0.3 + ops.uniform(jitter_key, tuple(log_step.shape), log_step))
         start, momenta, strides = {}, {}, {}
@@ -64,6 +50,9 @@ class Hamiltonian(Move):
                 stride = xp.where(values[name] == 0, 0.0, stride)
             strides[name] = stride if mask is None else xp.where(mask, 0.0, stride)
 
+        def log_density(x: Values) -> Array:
+            return log_mass(conditional.given(x))
+
         def moved(x: Values, direction: Values, share: float) -> Values:
             return tree_map(lambda x, stride, d: x + share * stride * d, x, strides, direction)
 
@@ -72,12 +61,14 @@ class Hamiltonian(Move):
             p = moved(p, slope, 0.5)
             x = moved(x, p, 1)
             for name in self.sites:
-                if isinstance(conditional[name].prior, Exponential):  # bounce off 0
+                layer = conditional[name]
+                if isinstance(layer.prior, Exponential) or layer.natural.power is not None:
+                    # bounce off 0
                     x[name], p[name] = abs(x[name]), xp.where(x[name] < 0, -p[name], p[name])
-            lp, slope = ops.value_and_grad(conditional.log_density, x)
+            lp, slope = ops.value_and_grad(log_density, x)
             return x, moved(p, slope, 0.5), lp, slope
 
-        lp, slope = ops.value_and_grad(conditional.log_density, start)
+        lp, slope = ops.value_and_grad(log_density, start)
         end, p, end_lp, _ = ops.loop(self.num_leapfrog_steps, leapfrog, (start, momenta, lp, slope))
         kinetic = total(((p[n] - momenta[n]) * (p[n] + momenta[n])).sum(-1) for n in self.sites)
         log_ratio = end_lp - lp - 0.5 * kinetic
@@ -89,6 +80,10 @@ class Hamiltonian(Move):
         )
         new = accepted(accept_key, xp.where(is_lost, 1.0, probability), end, start)
         if tune is not False:
-            tuning = tuning.adapted(new, xp.where(is_lost, _ACCEPTANCE, probability), tune)
+            tuning = tuning.adapted(
+                new, xp.where(is_lost, 0.0, 2 * (probability - _ACCEPTANCE)), tune
+            )
         is_diverging = ~(log_ratio > -_DIVERGENCE) & (end_lp != -math.inf)
+        if self.summed:
+            new |= conditional.given(new).sample(summed_key, tuple(log_step.shape))
         return new, tuning, {"acceptance_hmc": probability, "diverging": is_diverging}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple, TypeVar
 
 from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.density.target import Values
 from ebmppl.kernels.base import Tune
 
 T = TypeVar("T")
@@ -43,3 +45,27 @@ class StepSize(NamedTuple):
 
     def adapted(self, excess_acceptance: Array, tune: Tune) -> StepSize:
         return StepSize(self.log + tune * gain(self.count) * excess_acceptance, self.count + tune)
+
+
+class Scales(NamedTuple):
+    """A step size, and a running estimate of each unit's variance, which shape a proposal."""
+
+    step: StepSize
+    mean: Values
+    variance: Values
+
+    @classmethod
+    def of(cls, step: float, values: Values) -> Scales:
+        first = next(iter(values.values()))
+        ones = tree_map(backend(first).xp.ones_like, values)
+        return cls(StepSize.of(math.log(step), first), values, ones)
+
+    def adapted(self, x: Values, excess_acceptance: Array, tune: Tune) -> Scales:
+        # Old draws fade as the cube of their age, so that the start is soon forgotten.
+        rate = (tune * (0.001 + 3 / (30 + self.step.count)))[..., None]
+        gaps = tree_map(lambda x, mean: x - mean, x, self.mean)
+        return Scales(
+            self.step.adapted(excess_acceptance, tune),
+            tree_map(lambda mean, gap: mean + rate * gap, self.mean, gaps),
+            tree_map(lambda v, gap: (1 - rate) * (v + rate * gap * gap), self.variance, gaps),
+        )

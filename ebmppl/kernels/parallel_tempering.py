@@ -58,14 +58,12 @@ class ParallelTempering(Kernel):
     def step(self, key: Key, target: Target, state: State, tune: Tune) -> tuple[State, Info]:
         ops, xp, batch_shape = target.ops, target.ops.xp, tuple(state.round_trips.shape)
         step_key, hot_key, swap_key = ops.split(key, 3)
-        betas = state.ladder.betas if self.betas is None else ops.asarray(self.betas, target.offset)
-        column = betas.reshape((-1, *(1,) * len(batch_shape)))
+        column = self._betas(state).reshape((-1, *(1,) * len(batch_shape)))
         reference = broad_reference(target, state.hot)
         rungs = between(reference, target, column)
-        (values, tuning), info = self.kernel.step(step_key, rungs, state.replicas, tune)
-        if self.betas is None or self.betas[0] == 0:  # whatever the kernel, forget the past here
-            fresh = reference.sample(hot_key, (1, *batch_shape))
-            values = tree_map(lambda new, x: xp.concat([new, x[1:]]), fresh, values)
+        replicas, info = self.kernel.step(step_key, rungs, state.replicas, tune)
+        replicas = self._refreshed(hot_key, reference, replicas)
+        values = replicas.values
 
         # Along the path, the log density is base + β · rise.
         base = reference.log_density(values)
@@ -75,24 +73,52 @@ class ParallelTempering(Kernel):
         else:
             rise = target.log_density(values) - base
         gaps = column[1:] - column[:-1]
-        rates = acceptance(xp.where(gaps == 0, 0.0, gaps * (rise[:-1] - rise[1:])))
-        is_due = state.is_due.reshape(gaps.shape)
-        sources = _sources(is_due & (ops.uniform(swap_key, tuple(rates.shape), rates) < rates))
+        log_ratios = xp.where(gaps == 0, 0.0, gaps * (rise[:-1] - rise[1:]))
+        new, sources, swaps = self._swap(
+            swap_key, state._replace(replicas=replicas), log_ratios, tune
+        )
+        cold = {name: x[-1] for name, x in info.items()}
+        return new, cold | swaps | {"lp": _swapped(base + rise, sources)[-1]}
+
+    def _betas(self, state: State) -> Array:
+        like = state.ladder.count
+        return state.ladder.betas if self.betas is None else backend(like).asarray(self.betas, like)
+
+    def _refreshed(self, key: Key, reference: Target, replicas: ChainState) -> ChainState:
+        """Whatever the kernel, forget the past at the hot end."""
+        if self.betas is not None and self.betas[0] > 0:
+            return replicas
+        fresh = reference.sample(key, (1, *batch_shape_of(replicas.values)[1:]))
+        concat = reference.ops.xp.concat
+        values = tree_map(lambda new, x: concat([new, x[1:]]), fresh, replicas.values)
+        return replicas._replace(values=values)
+
+    def _swap(
+        self, key: Key, state: State, log_ratios: Array, tune: Tune
+    ) -> tuple[State, Array, Info]:
+        """The new state, where each replica came from, and the figures of the ladder."""
+        ops, xp, batch_shape = backend(key), backend(key).xp, tuple(state.round_trips.shape)
+        rates, betas = acceptance(log_ratios), self._betas(state)
+        is_due = state.is_due.reshape((-1, *(1,) * len(batch_shape)))
+        sources = _sources(is_due & (ops.uniform(key, tuple(rates.shape), rates) < rates))
 
         headings, arrivals = _at_the_ends(_swapped(state.headings, sources))
         round_trips = xp.zeros_like(arrivals) if tune is True else state.round_trips + arrivals
         if not isinstance(tune, bool):
             round_trips = xp.where(tune > 0, 0, round_trips)
-        replicas = ChainState(tree_map(lambda x: _swapped(x, sources), values), tuning)
-        ladder = state.ladder.adapted(1 - rates, tune)
-        new = State(replicas, ladder, state.hot, ~state.is_due, headings, round_trips)
-        return new, {name: x[-1] for name, x in info.items()} | {
-            "lp": _swapped(base + rise, sources)[-1],
+        values = tree_map(lambda x: _swapped(x, sources), state.replicas.values)
+        replicas, ladder = (
+            state.replicas._replace(values=values),
+            state.ladder.adapted(1 - rates, tune),
+        )
+        figures = {
             "beta": xp.broadcast_to(betas, (*batch_shape, len(betas))),
             "swap_rate": xp.moveaxis(rates, 0, -1),
             "barrier": (1 - rates).sum(0),
             "round_trips": round_trips,
         }
+        new = State(replicas, ladder, state.hot, ~state.is_due, headings, round_trips)
+        return new, sources, figures
 
 
 def _sources(swaps: Array) -> Array:

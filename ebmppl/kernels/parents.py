@@ -74,7 +74,7 @@ def _slabs(key: Key, group: Layer, children: list[Child], old: Array) -> Array:
         curvature = gram[..., 0]
         natural = group.natural.plus(group.family.quadratic(pull + curvature * old, curvature))
         return group.family.sample(key, natural, shape)
-    linear, precision, gate = group.natural
+    linear, precision, gate, _ = group.natural
     root = gaussian.root_of(gram + precision[..., None] * ops.asarray(np.eye(group.size), old))
     whitened = gaussian.times(linear + pull + gaussian.times(old, gram), root.mT)
     log_scales = ops.xp.log(ops.xp.linalg.diagonal(root)) + HALF_LOG_TWO_PI

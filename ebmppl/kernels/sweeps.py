@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ebmppl.arrays import Key, backend
-from ebmppl.density.graph import sweep_order
+from ebmppl.density.graph import heaviest_independent_set, sweep_order
 from ebmppl.density.target import Batch, Target, Values, total
 from ebmppl.kernels.base import ChainState, Info, PlainKernel, Tune, batch_shape_of
 from ebmppl.kernels.conditional import redraw
@@ -63,8 +63,28 @@ class Sweep(PlainKernel):
                 continuous.append(name)
                 moves += [SpikeJumps(name)] * (target[name].natural.gate is not None)
         if continuous:
-            moves.append(Hamiltonian(tuple(continuous), self.num_leapfrog_steps))
+            exact = [move.site for move in moves if isinstance(move, ExactDraw)]
+            summed = _worth_summing(target, continuous, exact)
+            moves = [move for move in moves if move not in map(ExactDraw, summed)]
+            moves.append(Hamiltonian(tuple(continuous), summed, self.num_leapfrog_steps))
         return [move.reversed() for move in reversed(moves)] if self.is_reversed else moves
+
+
+def _worth_summing(target: Target, moving: list[str], exact: list[str]) -> tuple[str, ...]:
+    """The layers for HMC to sum out: of those with exact draws, some that are coupled to its own.
+
+    A layer whose own distribution they set is left alone, since in natural form it could be too
+    narrow, beside its mean, for the sum to keep its precision.
+    """
+    rest = target.remainder
+    children, coupled = ((), ()) if rest is None else (rest.children, rest.coupled)
+    sizes = {
+        name: target[name].size
+        for name in exact
+        if (name in coupled if name in children else target.neighbours(name) & set(moving))
+        and target.link_to(name) is None
+    }
+    return heaviest_independent_set(target, sizes)
 
 
 @dataclass(frozen=True)

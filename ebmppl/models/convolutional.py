@@ -19,7 +19,7 @@ from ebmppl.ppl.primitives import couple, data_plate, reshape
 
 
 @dataclass(frozen=True)
-class _Filtered:
+class Filtered:
     host: ClassVar[Host]
     image_shape: Sequence[int]
     num_filters: int
@@ -56,7 +56,7 @@ class _Filtered:
 
 
 @dataclass(frozen=True)
-class ConvolutionalRBM(_Filtered):
+class ConvolutionalRBM(Filtered):
     """A convolutional RBM with probabilistic max-pooling (Lee, Grosse, Ranganath and Ng 2009).
 
     Of each pool of hidden units, at most one is on. Call it with images, or with flattened ones.
@@ -149,7 +149,7 @@ class ConvolutionalDBN(Stackable):
 
 
 @dataclass(frozen=True)
-class ConvolutionalSparseCoding(_Filtered):
+class ConvolutionalSparseCoding(Filtered):
     """`SparseCoding` with a Laplace prior, whose atoms are filters placed all over the image.
 
     `MAPGuide` and `PSDGuide` both apply (Kavukcuoglu et al. 2010). Call it with images, or with

@@ -11,8 +11,8 @@ from ebmppl.arrays import Array
 from ebmppl.density.families import OneHot
 from ebmppl.errors import check_choice, check_count, check_sizes
 from ebmppl.models.parts import VISIBLE_KINDS, bias, bias_name, site_name, units, weight
+from ebmppl.ppl.contrastive_losses import ContrastiveDivergence
 from ebmppl.ppl.host import Host, Params
-from ebmppl.ppl.losses import ContrastiveDivergence
 from ebmppl.ppl.pretraining import Options, Stackable
 from ebmppl.ppl.primitives import couple, data_plate
 from ebmppl.ppl.sweep_samplers import BlockGibbs

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ebmppl.arrays import Array, Key
 from ebmppl.density.families import Bernoulli
+from ebmppl.ppl.distributions import unit_rows
 from ebmppl.ppl.host import Host, default_float
 
 VISIBLE_KINDS = ["bernoulli", "normal"]
@@ -20,12 +22,17 @@ def bias(host: Host, name: str, size: int) -> Array:
     return host.param(name, host.ops.xp.zeros(size))
 
 
+def positive(host: Host, name: str, start: Any) -> Array:
+    return host.param(
+        name, host.ops.asarray(start, default_float(host)), host.dist.constraints.positive
+    )
+
+
 def dictionary(host: Host, *shape: int) -> Array:
     """The param "D", whose rows have length 1 and start at random."""
 
     def random_atoms(key: Key) -> Array:
-        atoms = host.ops.normal(key, shape, default_float(host))
-        return atoms / host.ops.xp.linalg.vector_norm(atoms, axis=-1, keepdims=True)
+        return unit_rows(host.ops.normal(key, shape, default_float(host)))
 
     return host.param("D", random_atoms, host.our_dist.unit_norm)
 

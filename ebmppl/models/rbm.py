@@ -1,13 +1,15 @@
-"""The restricted Boltzmann machine."""
+"""The restricted Boltzmann machine, for binary and for real-valued data."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ebmppl.arrays import Array
 from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_count
-from ebmppl.models.parts import bias, weight
+from ebmppl.models.parts import bias, positive, weight
 from ebmppl.ppl.host import Hosted
 from ebmppl.ppl.primitives import couple, data_plate
 
@@ -38,3 +40,32 @@ class RBM(Hosted):
             v = host.layer("v", Bernoulli(), b, obs=v)
             h = host.layer("h", Bernoulli(), c)
             couple(host, "vh", v, W, h)
+
+
+@dataclass(frozen=True)
+class GaussianRBM(Hosted):
+    """An RBM with Normal visible units: v | h ~ Normal(b + scale · Wh, scale), with scale learned.
+
+    The hidden units see v / scale (Krizhevsky 2009), so a weight means the same whatever its
+    pixel's noise. The starting values suit standardized data.
+
+    Sites: "v" (num_visible,), which is Normal; "h" (num_hidden,), Bernoulli; the coupling "vh".
+    Params: "W", "b" and "c" as in `RBM`, and "scale" (num_visible,), which starts at 1.
+    """
+
+    num_visible: int
+    num_hidden: int
+
+    def __post_init__(self) -> None:
+        check_count("num_visible", self.num_visible)
+        check_count("num_hidden", self.num_hidden)
+
+    def __call__(self, v: Array | None = None) -> None:
+        host = self.host
+        W = weight(host, "W", self.num_visible, self.num_hidden)
+        b, c = bias(host, "b", self.num_visible), bias(host, "c", self.num_hidden)
+        scale = positive(host, "scale", np.ones(self.num_visible))
+        with data_plate(host, v):
+            v = host.sample("v", host.dist.Normal(b, scale).to_event(1), obs=v)
+            h = host.layer("h", Bernoulli(), c)
+            couple(host, "vh", v, W / scale[:, None], h)

@@ -32,6 +32,7 @@ from ebmppl.numpyro.kernels import (
     CustomKernel,
     DenoisingChain,
     DiscreteLangevin,
+    Exchange,
     FastWeights,
     GibbsWithGradients,
     Herding,
@@ -40,9 +41,14 @@ from ebmppl.numpyro.kernels import (
 )
 from ebmppl.numpyro.objectives import (
     ContrastiveDivergence,
+    DenoisingScoreMatching,
     ExactLikelihood,
     FastPersistentCD,
+    NoiseContrastive,
     PersistentCD,
+    PseudoLikelihood,
+    RatioMatching,
+    ScoreMatching,
     WakeSleep,
 )
 from ebmppl.posteriors.networks import MLP
@@ -52,6 +58,7 @@ from ebmppl.ppl import codes as _codes
 from ebmppl.ppl import explain as _explain
 from ebmppl.ppl import fit as _fit
 from ebmppl.ppl import freezing as _freezing
+from ebmppl.ppl import normalizing as _normalizing
 from ebmppl.ppl import pretraining as _pretraining
 from ebmppl.ppl import primitives as _primitives
 from ebmppl.ppl import run_chains as _run_chains
@@ -65,9 +72,12 @@ couple = _bind(_HOST, _primitives.couple)
 data_plate = _bind(_HOST, _primitives.data_plate)
 reshape = _bind(_HOST, _primitives.reshape)
 transpose = _bind(_HOST, _primitives.transpose)
+square = _bind(_HOST, _primitives.square)
+spike = _bind(_HOST, _primitives.spike)
 clamp = _bind(_HOST, _binding.clamp)
 with_params = _bind(_HOST, _binding.with_params)
 freeze = _bind(_HOST, _freezing.freeze)
+normalized = _bind(_HOST, _normalizing.normalized)
 explain = _bind(_HOST, _explain.explain)
 run_chains = _bind(_HOST, _run_chains.run_chains)
 binarize = _bind(_HOST, _binarize.binarize)
@@ -90,9 +100,11 @@ __all__ = [
     "Convolution",
     "CustomKernel",
     "DenoisingChain",
+    "DenoisingScoreMatching",
     "DiscreteLangevin",
     "EdgeList",
     "ExactLikelihood",
+    "Exchange",
     "FastPersistentCD",
     "FastWeights",
     "GibbsWithGradients",
@@ -104,10 +116,14 @@ __all__ = [
     "LinearProbe",
     "MAPGuide",
     "MeanFieldGuide",
+    "NoiseContrastive",
     "OneHot",
     "PSDGuide",
     "ParallelTempering",
     "PersistentCD",
+    "PseudoLikelihood",
+    "RatioMatching",
+    "ScoreMatching",
     "SpikeAndSlab",
     "Spin",
     "TemperedTransitions",
@@ -126,9 +142,12 @@ __all__ = [
     "log_likelihood",
     "log_partition",
     "models",
+    "normalized",
     "pretrain",
     "reshape",
     "run_chains",
+    "spike",
+    "square",
     "transpose",
     "unit_norm",
     "unroll",

@@ -102,8 +102,8 @@ class NumPyroHost:
         is_integer = description.declared and isinstance(description.declared.family, Bernoulli)
         return np.broadcast_to(np.ones((), np.int32 if is_integer else float), description.shape)
 
-    def draw(self, distribution: Any, count: int) -> Array:
-        return distribution.sample(jax.random.key(0), (count,))
+    def draw(self, key: Key, distribution: Any, count: int) -> Array:
+        return distribution.sample(key, (count,))
 
     def site_value(self, value: Any, description: Description) -> Array:
         return jnp.array(value, jnp.int32 if isinstance(description.codec, Index) else None)

@@ -14,7 +14,14 @@ from numpyro.util import is_prng_key
 from ebmppl.arrays import Array, Key
 from ebmppl.kernels.base import Info
 from ebmppl.numpyro.host import HOST
-from ebmppl.ppl import denoising_chain, driven_samplers, samplers, sweep_samplers, tempered_samplers
+from ebmppl.ppl import (
+    denoising_chain,
+    driven_samplers,
+    exchange_sampler,
+    samplers,
+    sweep_samplers,
+    tempered_samplers,
+)
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.host import Model
 from ebmppl.ppl.reader import Call
@@ -102,6 +109,10 @@ class NumPyroSampler(samplers.Sampler, MCMCKernel):
                 "carries from step to step goes stale whenever another block moves. Use "
                 "BlockGibbs or TemperedTransitions."
             )
+        if self._why_it_stands_alone is not None:
+            raise ValueError(
+                f"This can't be a block of a larger sampler: {self._why_it_stands_alone}"
+            )
         wrapped = copy.copy(self)
         wrapped._model = wrapper(self._model)
         return wrapped
@@ -156,3 +167,7 @@ class Herding(driven_samplers.Herding, NumPyroSampler):
 
 class DenoisingChain(denoising_chain.DenoisingChain, NumPyroSampler):
     __doc__ = denoising_chain.DenoisingChain.__doc__
+
+
+class Exchange(exchange_sampler.Exchange, NumPyroSampler):
+    __doc__ = exchange_sampler.Exchange.__doc__

@@ -57,6 +57,7 @@ def describe(message: Message, earlier: Mapping[str, Message]) -> Description:
         is_normalized=not masks_units and _is_normalized(base),
         drive=base._drive() if declared and type(base) in (LinearNormal, LinearBernoulli) else None,
         prior=None if masks_units else _prior(base),
+        coupled=None if masks_units else _coupled(base),
     )
 
 
@@ -84,6 +85,11 @@ def _declared(fn: Any) -> Declared | None:
     if type(fn) is OneHot:
         return Declared(fn.family, fn.logits)
     return None
+
+
+def _coupled(fn: Any) -> Declared | None:
+    is_gamma = type(fn) is dist.Gamma
+    return Declared(families.Gamma(), fn.rate, fn.concentration) if is_gamma else None
 
 
 def _prior(fn: Any) -> priors.Prior | None:

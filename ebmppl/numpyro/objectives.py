@@ -13,7 +13,7 @@ from numpyro.infer import ELBO
 from ebmppl.arrays import Array, Key
 from ebmppl.numpyro.host import HOST
 from ebmppl.posteriors.base import Guided
-from ebmppl.ppl import losses
+from ebmppl.ppl import chain_free_losses, contrastive_losses, losses
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.host import Model, Params
@@ -96,16 +96,16 @@ def _one_or_nan(declaration: Declaration) -> Array:
     return jnp.where(jnp.stack(inside).all(), 1.0, jnp.nan)
 
 
-class ContrastiveDivergence(losses.ContrastiveDivergence, NumPyroLoss):
-    __doc__ = losses.ContrastiveDivergence.__doc__
+class ContrastiveDivergence(contrastive_losses.ContrastiveDivergence, NumPyroLoss):
+    __doc__ = contrastive_losses.ContrastiveDivergence.__doc__
 
 
-class PersistentCD(losses.PersistentCD, NumPyroLoss):
-    __doc__ = losses.PersistentCD.__doc__
+class PersistentCD(contrastive_losses.PersistentCD, NumPyroLoss):
+    __doc__ = contrastive_losses.PersistentCD.__doc__
 
 
-class FastPersistentCD(losses.FastPersistentCD, NumPyroLoss):
-    __doc__ = losses.FastPersistentCD.__doc__
+class FastPersistentCD(contrastive_losses.FastPersistentCD, NumPyroLoss):
+    __doc__ = contrastive_losses.FastPersistentCD.__doc__
 
 
 class ExactLikelihood(losses.ExactLikelihood, NumPyroLoss):
@@ -114,3 +114,23 @@ class ExactLikelihood(losses.ExactLikelihood, NumPyroLoss):
 
 class WakeSleep(losses.WakeSleep, NumPyroLoss):
     __doc__ = losses.WakeSleep.__doc__
+
+
+class PseudoLikelihood(chain_free_losses.PseudoLikelihood, NumPyroLoss):
+    __doc__ = chain_free_losses.PseudoLikelihood.__doc__
+
+
+class RatioMatching(chain_free_losses.RatioMatching, NumPyroLoss):
+    __doc__ = chain_free_losses.RatioMatching.__doc__
+
+
+class ScoreMatching(chain_free_losses.ScoreMatching, NumPyroLoss):
+    __doc__ = chain_free_losses.ScoreMatching.__doc__
+
+
+class DenoisingScoreMatching(chain_free_losses.DenoisingScoreMatching, NumPyroLoss):
+    __doc__ = chain_free_losses.DenoisingScoreMatching.__doc__
+
+
+class NoiseContrastive(chain_free_losses.NoiseContrastive, NumPyroLoss):
+    __doc__ = chain_free_losses.NoiseContrastive.__doc__

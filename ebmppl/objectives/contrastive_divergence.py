@@ -8,20 +8,20 @@ from typing import Any
 from ebmppl.arrays import Array, Key, backend, detached
 from ebmppl.density.target import Batch, Values
 from ebmppl.errors import quoted
-from ebmppl.kernels.base import Kernel, advance, start
-from ebmppl.objectives.base import Objective, check_undirected, fantasy_log_mass
+from ebmppl.kernels.base import advance, start
+from ebmppl.objectives.base import fantasy_log_mass
+from ebmppl.objectives.contrastive import Contrastive
 from ebmppl.posteriors.base import Inference, Phase, Summed
 
 
 @dataclass(frozen=True)
-class ContrastiveDivergence(Objective):
+class ContrastiveDivergence(Contrastive):
     """The negative phase is a chain from each row of the data, `num_steps` long."""
 
-    kernel: Kernel
     num_steps: int
 
     def check(self, batch: Batch, inference: Inference) -> None:
-        check_undirected(self, batch)
+        super().check(batch, inference)
         posterior = batch.posterior
         coupled = [name for c in posterior.couplings for name in (c.left, c.right)]
         parents = [link.parent for link in posterior.links]
@@ -38,7 +38,7 @@ class ContrastiveDivergence(Objective):
     ) -> tuple[Array, Any]:
         draw_key, key = backend(key).split(key)
         chains = self.chains_from(key, batch, phase.drawn(draw_key))
-        return fantasy_log_mass(batch, chains), None
+        return fantasy_log_mass(batch, chains) + self.adjustments.loss(batch, phase, chains), None
 
     def chains_from(self, key: Key, batch: Batch, hidden: Values) -> Values:
         """The ends of chains on the model's core, which start from the rows and these draws."""

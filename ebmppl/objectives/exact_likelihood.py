@@ -8,12 +8,12 @@ from typing import Any
 from ebmppl.arrays import Array, Key
 from ebmppl.density import exact
 from ebmppl.density.target import Batch
-from ebmppl.objectives.base import Objective
+from ebmppl.objectives.base import TwoPhase
 from ebmppl.posteriors.base import Inference, Phase, Summed
 
 
 @dataclass(frozen=True)
-class ExactLikelihood(Objective):
+class ExactLikelihood(TwoPhase):
     """The negative phase is log Z itself."""
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Key, detached
-from ebmppl.density import exact
+from ebmppl.density import exact, shift
 from ebmppl.density.shift import Shift
 from ebmppl.density.target import Batch, Target, Values
 from ebmppl.kernels.base import advance
@@ -38,6 +38,8 @@ class FastPersistentCD(PersistentCD):
                 "FastPersistentCD has fast weights for couplings only, but this model has directed "
                 "layers too. Use PersistentCD."
             )
+        if (reason := shift.obstacle(batch.model)) is not None:
+            raise ValueError(f"FastPersistentCD {reason} Use PersistentCD.")
 
     def init(self, key: Key, batch: Batch) -> State:
         return State(super().init(key, batch), Shift.zero(batch.model))
@@ -57,4 +59,4 @@ class FastPersistentCD(PersistentCD):
         fast = state.fast.pushed(
             state.fast.moments(fixed.model, contrast), self.step_size, self.decay
         )
-        return fantasy_log_mass(batch, chains.values).mean(), State(chains, fast)
+        return self._from_chains(batch, phase, chains.values), State(chains, fast)

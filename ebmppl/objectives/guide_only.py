@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from ebmppl.arrays import Array, Key
 from ebmppl.density.target import Batch
-from ebmppl.objectives.base import Objective
+from ebmppl.objectives.base import TwoPhase
 from ebmppl.posteriors.base import Inference, Phase
 
 
 @dataclass(frozen=True)
-class GuideOnly(Objective):
+class GuideOnly(TwoPhase):
     """Log Z doesn't depend on a guide's weights, so there is no negative phase."""
 
     def check(self, batch: Batch, inference: Inference) -> None:

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, detached
-from ebmppl.density.target import Batch
-from ebmppl.kernels.base import Kernel, advance, compiled_start
-from ebmppl.objectives.base import Objective, check_undirected, fantasy_log_mass
+from ebmppl.density.target import Batch, Values
+from ebmppl.kernels.base import advance, compiled_start
+from ebmppl.objectives.base import fantasy_log_mass
+from ebmppl.objectives.contrastive import Contrastive
 from ebmppl.posteriors.base import Inference, Phase
 
 
 @dataclass(frozen=True)
-class PersistentCD(Objective):
+class PersistentCD(Contrastive):
     """The negative phase is a set of chains that run on while the parameters change."""
 
-    kernel: Kernel
     num_chains: int
     num_steps: int
 
     def check(self, batch: Batch, inference: Inference) -> None:
-        check_undirected(self, batch)
+        super().check(batch, inference)
         if batch.has_covariates:
             raise ValueError(
                 f"{type(self).__name__} has one set of chains for all rows, but the model differs "
@@ -45,4 +45,7 @@ class PersistentCD(Objective):
     def negative_phase(self, key: Key, batch: Batch, phase: Phase, state: Any) -> tuple[Array, Any]:
         core = detached(batch.core)
         _, state = advance(key, core, self.kernel, state, self.num_steps, tune=True)
-        return fantasy_log_mass(batch, state.values).mean(), state
+        return self._from_chains(batch, phase, state.values), state
+
+    def _from_chains(self, batch: Batch, phase: Phase, chains: Values) -> Array:
+        return fantasy_log_mass(batch, chains).mean() + self.adjustments.loss(batch, phase, chains)

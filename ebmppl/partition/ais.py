@@ -12,8 +12,8 @@ from scipy.special import logsumexp
 from ebmppl.arrays import Array, Key, Shape, backend, compiled
 from ebmppl.density.exact import log_mass
 from ebmppl.density.families import Moments
-from ebmppl.density.graph import heaviest_independent_set
-from ebmppl.density.path import between
+from ebmppl.density.graph import summable
+from ebmppl.density.routes import Route
 from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import ChainState, compiled_advance, compiled_start
 from ebmppl.kernels.sweeps import BlockGibbs
@@ -45,36 +45,50 @@ class Weights(NamedTuple):
 
 def anneal(
     key: Key,
-    reference: Target,
-    target: Target,
+    route: Route,
     num_chains: int,
     betas: np.ndarray,
     report: Callable[[int], object],
     start: Values | None = None,
 ) -> Weights:
-    """Weights whose mean is an unbiased estimate of the total mass of `target`.
+    """Weights whose mean is an unbiased estimate of the total mass of the route's target.
 
-    `reference` must be normalized and have no couplings. `report` is called with the number of
-    rungs climbed since its last call. From a `start` at the target, and with `betas` that fall, the
-    weights estimate the inverse of that mass instead.
+    `report` is called with the number of rungs climbed since its last call. From a `start` at the
+    target, and with `betas` that fall, the weights estimate the inverse of that mass instead.
     """
-    ops = backend(key)
-    key, start_key, pilot_key = ops.split(key, 3)
+    key, start_key, pilot_key = backend(key).split(key, 3)
+    target = route.target
     batch_shape = (num_chains, *target.batch_shape)
-    summed = heaviest_independent_set(target, {x.name: x.size for x in target.layers})
-    kept = tuple(name for name in target.names if name not in summed)
     # Step sizes come from chains of their own: tuning on the runs themselves would bias them.
     tuning = pilot(pilot_key, target, batch_shape).tuning if target.non_conjugate else {}
-    start = start or _draw(start_key, reference, batch_shape)
-    state = ChainState({name: start[name] for name in kept}, tuning)
-    log_weights = np.zeros(batch_shape)
+    start = start or draw(start_key, route.reference, batch_shape)
+    state = ChainState(unsummed(target, start), tuning)
+    return Weights(climb(key, route, state, betas, batch_shape, report)[1])
+
+
+def unsummed(target: Target, values: Values) -> Values:
+    """Those of the layers that a run must carry. The others are summed out of its weight."""
+    summed = summable(target)
+    return {name: values[name] for name in target.names if name not in summed}
+
+
+def climb(
+    key: Key,
+    route: Route,
+    state: ChainState,
+    betas: np.ndarray,
+    batch_shape: Shape,
+    report: Callable[[int], object] = lambda count: None,
+) -> tuple[ChainState, np.ndarray]:
+    """The runs at the last of the `betas`, and what their log weights gained on the way."""
+    ops, log_weights = backend(key), np.zeros(batch_shape)
     for done in range(0, len(betas) - 1, _CHUNK_RUNGS):
         count = min(_CHUNK_RUNGS, len(betas) - 1 - done)
-        rungs = ops.asarray(np.resize(betas[done:], _CHUNK_RUNGS + 1), target.offset)
-        key, state, gained = _climb(key, reference, target, state, rungs, count, batch_shape)
+        rungs = ops.asarray(np.resize(betas[done:], _CHUNK_RUNGS + 1), route.target.offset)
+        key, state, gained = _climb(key, route, state, rungs, count, batch_shape)
         log_weights += ops.to_numpy(gained)
         report(count)
-    return Weights(log_weights)
+    return state, log_weights
 
 
 def pilot_moments(key: Key, target: Target, batch_shape: Shape) -> dict[str, Moments]:
@@ -93,36 +107,36 @@ def pilot(key: Key, target: Target, batch_shape: Shape) -> ChainState:
 
 
 @compiled("batch_shape")
-def _draw(key: Key, target: Target, batch_shape: Shape) -> Values:
+def draw(key: Key, target: Target, batch_shape: Shape) -> Values:
     return target.sample(key, batch_shape)
 
 
 @compiled("batch_shape")
 def _climb(
     key: Key,
-    reference: Target,
-    target: Target,
+    route: Route,
     state: ChainState,
     betas: Array,
     count: Any,
     batch_shape: Shape,
 ) -> tuple[Key, ChainState, Array]:
     """Climb `count` rungs. `state` holds the layers that are not summed out of the weights."""
-    ops = backend(key)
+    ops, target = backend(key), route.target
 
     def climb_one(i: Any, carry: tuple[Key, ChainState, Array]) -> tuple[Key, ChainState, Array]:
         key, state, gained = carry
         key, summed_key, kept_key = ops.split(key, 3)
-        # Fixing the kept layers commutes with moving along the path, so one set of matmuls
-        # serves both rungs' masses and the draw that follows.
-        ends = reference.given(state.values), target.given(state.values)
-        below, above = between(*ends, betas[i]), between(*ends, betas[i + 1])
+        below, above = route.given(state.values, betas[i], betas[i + 1])
         mass = log_mass(above)
         gained = gained + ops.xp.where(mass == -math.inf, mass, mass - log_mass(below))
         if state.values:
-            rung = between(reference, target, betas[i + 1])
-            rung = rung.given(above.sample(summed_key, batch_shape))
-            state, _ = BlockGibbs().step(kept_key, rung, state, False)
+            rung, summed = route.at(betas[i + 1]), above.sample(summed_key, batch_shape)
+            if target.needs_hmc:  # which sums them out again, as it did when it was tuned
+                whole = state._replace(values=state.values | summed)
+                new = BlockGibbs().step(kept_key, rung, whole, False)[0].values
+                state = state._replace(values={name: new[name] for name in state.values})
+            else:
+                state, _ = BlockGibbs().step(kept_key, rung.given(summed), state, False)
         return key, state, gained
 
     zero = ops.asarray(np.zeros(batch_shape), target.offset)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, compiled
 from ebmppl.density.path import own_reference
+from ebmppl.density.routes import Geometric
 from ebmppl.density.target import Batch
 from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
@@ -32,7 +33,7 @@ def annealed_bound(batches: Iterable[Batch], settings: Settings) -> Estimate:
         offset = posterior.ops.xp.broadcast_to(posterior.offset, batch.rows)
         blocks.append(replace(posterior, offset=offset))
     betas = np.linspace(0, 1, settings.num_temperatures) ** _LADDER_POWER
-    weights = annealed(blocks, settings, lambda key, target: own_reference(target), betas)
+    weights = annealed(blocks, settings, lambda key, x: Geometric(own_reference(x), x), betas)
     return summarized(weights.log_mean, weights.stderr, "ais", blocks[0].offset, is_bound=True)
 
 

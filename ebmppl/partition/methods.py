@@ -13,6 +13,7 @@ from ebmppl.arrays import Array, Key, backend, compiled
 from ebmppl.density import exact
 from ebmppl.density.families import Moments
 from ebmppl.density.path import matched_reference
+from ebmppl.density.routes import Geometric, Polyline, Route
 from ebmppl.density.target import Batch, Target
 from ebmppl.errors import check_count, warn
 from ebmppl.partition import ais
@@ -50,9 +51,15 @@ class Settings:
 
 
 def estimate_log_mass(
-    blocks: Sequence[Target], settings: Settings, data: DataSummary | None = None
+    blocks: Sequence[Target],
+    settings: Settings,
+    data: DataSummary | None = None,
+    path: Sequence[Target] = (),
 ) -> Estimate:
-    """The log mass of one model, or of one for each row, in consecutive `blocks` of rows."""
+    """The log mass of one model, or of one for each row, in consecutive `blocks` of rows.
+
+    Annealing passes through the targets of `path`, if there are any.
+    """
     ops, like = blocks[0].ops, blocks[0].offset
     if not blocks[0].layers or settings.is_exact(blocks[0]):
         log_masses = _joined([ops.to_numpy(_exact_log_mass(block)) for block in blocks], axis=0)
@@ -67,10 +74,15 @@ def estimate_log_mass(
             target, visible | ais.pilot_moments(key, batch.posterior, batch.rows)
         )
 
+    def route(key: Key, target: Target) -> Route:
+        if path:
+            return Polyline.through([*path, target])
+        return Geometric(reference(key, target), target)
+
     betas = np.linspace(0, 1, settings.num_temperatures)
     if settings.method == "raise":
-        return _reversed(blocks[0], settings, reference, betas, data)
-    weights = annealed(blocks, settings, reference, betas)
+        return _reversed(blocks[0], settings, route, betas, data)
+    weights = annealed(blocks, settings, route, betas)
     _warn_if_uneven(weights)
     return summarized(weights.log_mean, weights.stderr, "ais", like)
 
@@ -78,7 +90,7 @@ def estimate_log_mass(
 def _reversed(
     target: Target,
     settings: Settings,
-    reference: Callable[[Key, Target], Target],
+    route: Callable[[Key, Target], Route],
     betas: np.ndarray,
     data: DataSummary | None,
 ) -> Estimate:
@@ -100,9 +112,7 @@ def _reversed(
     start = visible | (ais.pilot(start_key, posterior, (count,)).values if posterior.layers else {})
     with _progress(len(betas), settings) as bar:
         ladder = np.append(1, betas[::-1])  # a first step at the target itself
-        log = ais.anneal(
-            key, reference(pilot_key, target), target, count, ladder, bar.update, start
-        ).log
+        log = ais.anneal(key, route(pilot_key, target), count, ladder, bar.update, start).log
     return summarized(-log.mean(0), log.std(ddof=1) / count**0.5, "raise", target.offset)
 
 
@@ -122,17 +132,18 @@ def summarized(
 def annealed(
     blocks: Sequence[Target],
     settings: Settings,
-    reference: Callable[[Key, Target], Target],
+    route: Callable[[Key, Target], Route],
     betas: np.ndarray,
 ) -> ais.Weights:
-    """AIS on each of the `blocks`, from its own `reference`."""
+    """AIS on each of the `blocks`, along its own `route`."""
     key, num_chains, parts = settings.key, int(settings.num_chains), []
     targets = [part for block in blocks for part in _parts(block, num_chains)]
     with _progress(len(targets) * (len(betas) - 1), settings) as bar:
         for target in targets:
             key, pilot_key, run_key = backend(key).split(key, 3)
-            start = reference(pilot_key, target)
-            parts.append(ais.anneal(run_key, start, target, num_chains, betas, bar.update).log)
+            parts.append(
+                ais.anneal(run_key, route(pilot_key, target), num_chains, betas, bar.update).log
+            )
     return ais.Weights(_joined(parts, axis=1))
 
 

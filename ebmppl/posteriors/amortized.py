@@ -21,7 +21,7 @@ from ebmppl.posteriors.base import (
     Sampler,
     VariationalInference,
     Weights,
-    clamp_obstacle,
+    common_obstacle,
 )
 from ebmppl.posteriors.factors import Factor, Factors, draw, factor_of, means_of
 from ebmppl.posteriors.networks import MLP, Network, visible_inputs
@@ -49,7 +49,7 @@ class Recognition(VariationalInference):
             return "the gradient for discrete units compares draws. Set num_samples to 2 or more."
         if self.num_refinements and bound.obstacle(posterior):
             return "mean field would refine it, and doesn't apply. Set num_refinements to 0."
-        return clamp_obstacle(posterior)
+        return common_obstacle(posterior)
 
     def factors(self, batch: Batch, weights: Weights) -> Factors:
         factors = self._proposed(batch, weights)

@@ -10,11 +10,10 @@ from ebmppl.density.links import Link
 from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Batch, Target, Values
 from ebmppl.errors import check_choice, check_fraction, check_positive
-from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, clamp_obstacle
+from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, common_obstacle
 from ebmppl.posteriors.networks import Network, visible_inputs
+from ebmppl.posteriors.sparsity import sparsity_penalty
 from ebmppl.posteriors.stages import ACTIVATIONS, Stage
-
-_MIN_MEAN = 1e-6
 
 
 @dataclass(frozen=True)
@@ -58,14 +57,9 @@ class Penalties:
                 check_positive(name, getattr(self, name))
 
     def on_means(self, codes: Array) -> Array | float:
-        """Σ KL(target ‖ each unit's mean over the rows), up to a constant."""
-        if (target := self.sparsity_target) is None:
+        if self.sparsity_target is None:
             return 0.0
-        xp = backend(codes).xp
-        means = xp.clip(codes.reshape((-1, codes.shape[-1])).mean(0), _MIN_MEAN, 1 - _MIN_MEAN)
-        return (
-            -self.sparsity_weight * (target * xp.log(means) + (1 - target) * xp.log1p(-means)).sum()
-        )
+        return self.sparsity_weight * sparsity_penalty(codes, self.sparsity_target)
 
     def on_jacobian(self, key: Key, stage: Stage, x: Array) -> Array:
         """Row k of the Jacobian is the slope of unit k, times its weights."""
@@ -112,7 +106,7 @@ class Autoencoder(PointInference):
             "relu",
         ):
             return 'the codes are non-negative. Use encoder="relu".'
-        return clamp_obstacle(posterior)
+        return common_obstacle(posterior)
 
     def init(self, key: Key, batch: Batch) -> Weights:
         if isinstance(self.encoder, Network):

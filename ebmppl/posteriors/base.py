@@ -130,10 +130,16 @@ class Guided:
     weights: Weights
 
 
-def clamp_obstacle(posterior: Target) -> str | None:
+def common_obstacle(posterior: Target) -> str | None:
     """What stops every guide."""
     if not posterior.layers:
         return "the data observe every site, so there is nothing to infer. Leave the guide out."
     if gappy := [layer.name for layer in posterior.layers if layer.mask is not None]:
         return f"{quoted(gappy)} is partly clamped. Sample it with ebm.BlockGibbs(model)."
+    unfit = [x.name for x in posterior.layers if x.natural.power is not None]
+    if unfit := unfit + [c.left for c in posterior.couplings if not c.is_bilinear]:
+        return (
+            f"{quoted(unfit)} is Gamma, or is coupled to another hidden layer through a square or "
+            "a spike. Leave the guide out, or sample it with ebm.BlockGibbs(model)."
+        )
     return None

@@ -16,7 +16,7 @@ from ebmppl.density.priors import ScaleMixture
 from ebmppl.density.target import Batch, Target, Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.posteriors import bound
-from ebmppl.posteriors.base import Codes, Phase, VariationalInference, Weights, clamp_obstacle
+from ebmppl.posteriors.base import Codes, Phase, VariationalInference, Weights, common_obstacle
 from ebmppl.posteriors.factors import (
     Factor,
     Factors,
@@ -36,7 +36,7 @@ class MeanField(VariationalInference):
     budget: Budget
 
     def obstacle(self, posterior: Target) -> str | None:
-        return clamp_obstacle(posterior) or bound.obstacle(posterior)
+        return common_obstacle(posterior) or bound.obstacle(posterior)
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
         """At a fixed point the bound is flat in the factors, so no gradient need pass through."""
@@ -173,7 +173,10 @@ def _under_the_rest(target: Target, layer: Layer, factors: Factors) -> Natural:
 
 
 def _ascended(target: Target, layer: Layer, factors: Factors, covariance: _Covariance) -> Factor:
-    mean, (linear, precision, _) = factors[layer.name].mean, _under_the_rest(target, layer, factors)
+    mean, (linear, precision, *_) = (
+        factors[layer.name].mean,
+        _under_the_rest(target, layer, factors),
+    )
     links = target.links_from(layer.name)
     pulls = [link.pulled_back(bound.link_slopes(link, factors)[0]) for link in links]
     slope = total([linear - precision * mean, *pulls])

@@ -10,7 +10,7 @@ from ebmppl.density.families import Normal
 from ebmppl.density.target import Batch, Target, Values
 from ebmppl.errors import quoted
 from ebmppl.posteriors import proximal, splitting
-from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, clamp_obstacle
+from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, common_obstacle
 from ebmppl.posteriors.settling import Budget
 
 
@@ -24,7 +24,7 @@ class Mode(PointInference):
                 f"{quoted(unfit)} is discrete, or has spikes, so no gradient leads to its mode. "
                 "Use ebm.MeanFieldGuide(model) or ebm.AmortizedGuide(model)."
             )
-        return clamp_obstacle(posterior)
+        return common_obstacle(posterior)
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
         posterior = batch.posterior

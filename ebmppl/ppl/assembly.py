@@ -136,7 +136,7 @@ def _coupled(
         left, right = (x.source if x.source in layers else "" for x in site.pairing.operands)
         if not (left and right):
             field = site_terms.field(site, bool(left), like)
-            layers[left or right] = layers[left or right].shifted(field)
+            layers[left or right] = layers[left or right].plus(field)
         elif left == right:
             within[left].append(site_terms.coupling(site, left, right, like))
         else:

@@ -47,12 +47,7 @@ def with_params(host: Host, model: Model, params: Mapping[str, Any]) -> Any:
             "ebm.fit or NumPyro's SVI, pass result.params."
         )
 
-    def converted(value: Any) -> Any:
-        if isinstance(value, list) and all(isinstance(x, float | int) for x in tree_leaves(value)):
-            value = np.asarray(value)  # nested numbers, as opposed to a network's list of arrays
-        return tree_map(lambda x: _as_floats(host, x), value)
-
-    arrays = {name: converted(value) for name, value in params.items()}
+    arrays = as_params(host, params)
     if isinstance(model, Bindable):
         return model._with_params(arrays)
     return _WithParams(host, model, arrays)
@@ -84,6 +79,15 @@ def check_model(model: Any) -> None:
             f"model must be a model function, but it is a {type(model).__name__}. Pass the "
             "function itself, uncalled; from ebm.fit, pass result.model."
         )
+
+
+def as_params(host: Host, params: Mapping[str, Any]) -> Params:
+    def converted(value: Any) -> Any:
+        if isinstance(value, list) and all(isinstance(x, float | int) for x in tree_leaves(value)):
+            value = np.asarray(value)  # nested numbers, as opposed to a network's list of arrays
+        return tree_map(lambda x: _as_floats(host, x), value)
+
+    return {name: converted(value) for name, value in params.items()}
 
 
 def _as_floats(host: Host, x: Any) -> Array:

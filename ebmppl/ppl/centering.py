@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ebmppl.arrays import Array, backend
 from ebmppl.density.operators import Operator
+from ebmppl.density.statistics import VALUES
 from ebmppl.density.target import Values
 from ebmppl.density.terms import Coupling
 from ebmppl.ppl.assembly import Declaration
@@ -55,6 +56,8 @@ class Pull(NamedTuple):
 def find_pulls(recording: Recording, biases: dict[str, str], layers: Collection[str]) -> list[Pull]:
     pulls, same = [], recording.host.same_array
     for left, weight, right, pattern in recording.pairings.values():
+        if (left.statistic, right.statistic) != VALUES:
+            continue
         names = [name for name, param in recording.params.items() if same(param.value, weight)]
         ends = (left.source, right.source, True), (right.source, left.source, False)
         for own, other, is_left in ends:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import tree_leaves, tree_map
-from ebmppl.density import gaussian
-from ebmppl.density.families import Bernoulli, Family, Normal, OneHot, SpikeAndSlab, Spin
+from ebmppl.density import propriety
+from ebmppl.density.families import Bernoulli, Family, Gamma, Normal, OneHot, SpikeAndSlab, Spin
 from ebmppl.density.target import Target
 from ebmppl.errors import quoted, warn
 from ebmppl.ppl.recording import Recording
@@ -58,6 +58,8 @@ def check_values(name: str, family: Family | None, values: np.ndarray, first_row
         fix = "Encode labels with np.eye(num_classes)[labels]."
     elif isinstance(family, SpikeAndSlab):
         found, fix = "some pools are partly 0", "Check pool_size."
+    elif isinstance(family, Gamma):
+        fix = "Shift or drop the rows that hold 0 or less."
     elif isinstance(family, Spin):
         fix = "For 0/1 data, pass 2.0 * data - 1, or declare the layer Bernoulli."
     elif isinstance(family, Bernoulli) and (low, high) in [(-1, 1), (-1, -1)]:
@@ -77,7 +79,7 @@ def check_target(target: Target) -> None:
         return
     opaque = () if target.remainder is None else (*target.non_conjugate, *target.remainder.children)
     for layer in target.layers:
-        linear, precision, _ = tree_map(ops.to_numpy, layer.natural)
+        linear, precision, _, power = tree_map(ops.to_numpy, layer.natural)
         if not _is_finite(target, (layer.natural, layer.prior)):
             raise ValueError(
                 f"The parameters of site {layer.name!r} hold NaN or infinity. Check its bias and "
@@ -85,6 +87,8 @@ def check_target(target: Target) -> None:
             )
         if precision is not None and layer.prior is None and not target.link_to(layer.name):
             _check_normal(layer.name, linear, precision, is_whole=layer.name not in opaque)
+        if power is not None and (power <= -1).any():
+            raise ValueError(f"The concentration of site {layer.name!r} must be above 0.")
     for coupling in target.couplings:
         if not _is_finite(target, coupling):
             raise ValueError(
@@ -106,12 +110,12 @@ def check_target(target: Target) -> None:
                 f"The weight, bias or scale of site {link.child!r} holds NaN or infinity. Check "
                 "the parameters that it is made of."
             )
-    if not gaussian.is_proper(target):
-        joint = gaussian.coupled_normals(target)
+    if not propriety.is_proper(target):
         raise ValueError(
-            f"The model is improper: it can't be normalized. The couplings among the Normal "
-            f"layers {quoted(x.name for x in joint)} are so strong that their joint precision is "
-            "not positive definite. Shrink those weights, or the layers' scales."
+            "The model is improper, or can't be shown not to be: it can't be normalized if its "
+            f"couplings leave {quoted(x.name for x in propriety.at_risk(target))} a precision that "
+            "is not positive definite, or a rate that is not positive, as these may. Shrink those "
+            "weights, or the layers' scales."
         )
 
 
@@ -151,7 +155,7 @@ def _check_partial(name: str, family: Family | None, values: np.ndarray) -> None
             f"Site {name!r} is {type(family).__name__}, but only a part of a group is clamped. "
             "Give each group either all its values or all NaN."
         )
-    filler = 0.0 if family.states is None else family.states[0]
+    filler = 1.0 if family.states is None else family.states[0]
     check_values(name, family, np.where(gaps, filler, groups).reshape(values.shape))
 
 

@@ -11,7 +11,7 @@ from ebmppl.density import exact
 from ebmppl.density.target import Batch
 from ebmppl.errors import warn
 from ebmppl.kernels.sweeps import BlockGibbs
-from ebmppl.objectives.base import Objective
+from ebmppl.objectives.base import ChainFree, Objective
 from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
 from ebmppl.objectives.exact_likelihood import ExactLikelihood
 from ebmppl.objectives.guide_only import GuideOnly
@@ -47,6 +47,8 @@ def default_guide(model: Model, start: Start, loss: Loss | None) -> Guide | None
     network = AmortizedGuide._on(host)(model, "layerwise" if is_deep else None)
     if loss is not None and isinstance(loss._objective, WakeSleep):
         return network
+    if loss is not None and isinstance(loss._objective, ChainFree):
+        return None
     max_bits = _MAX_LINKED_BITS if posterior.links else MAX_TRAINING_BITS
     if exact.plan(posterior).num_states <= 2**max_bits:
         return None

@@ -7,7 +7,6 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ebmppl.density.families import SpikeAndSlab
 from ebmppl.ppl.recording import Recording, Site
 
 
@@ -45,11 +44,6 @@ def takes_it_directly(recording: Recording, name: str, is_prior: bool) -> bool:
         and len(site.about.event_shape) == 1
         and np.broadcast_shapes(tuple(site.value.shape), site.shape) == site.shape
     )
-
-
-def is_pooled(recording: Recording, name: str) -> bool:
-    family = recording.sites[name].about.family
-    return isinstance(family, SpikeAndSlab) and family.pool_size > 1
 
 
 def is_directed(recording: Recording, layers: Collection[str], dependents: set[str]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmppl.density import exact
+from ebmppl.density import exact, shift
 from ebmppl.density.edges import Pattern
 from ebmppl.density.target import Batch, Values
 from ebmppl.errors import check_count, check_fraction, check_positive, quoted, warn
@@ -18,7 +18,7 @@ from ebmppl.ppl.data import Dataset
 from ebmppl.ppl.evidence import check_has_visible, read_rows
 from ebmppl.ppl.host import Model
 from ebmppl.ppl.reader import Call, Reader
-from ebmppl.ppl.samplers import Sampler, check_invariant
+from ebmppl.ppl.samplers import Sampler, inner_kernel
 
 
 class _Driven(Sampler):
@@ -48,6 +48,8 @@ class _Driven(Sampler):
                 f"{type(self).__name__} gives each chain weights of its own, which a convolution "
                 "can't take. Use ebm.BlockGibbs(model), or ebm.ParallelTempering."
             )
+        if (reason := shift.obstacle(rows.target)) is not None:
+            raise ValueError(f"{type(self).__name__} {reason} Use ebm.ParallelTempering.")
         return rows.batch
 
 
@@ -70,9 +72,9 @@ class FastWeights(_Driven):
     def __init__(
         self, kernel: Sampler, data: Any, *, step_size: float = 0.01, decay: float = 0.995
     ) -> None:
-        check_invariant(self.host, kernel, "FastWeights")
+        inner = inner_kernel(self.host, kernel, "FastWeights")
         settings = check_positive("step_size", step_size), check_fraction("decay", decay)
-        super().__init__(kernel._model, fast_weights.FastWeights(kernel._kernel, *settings), data)
+        super().__init__(kernel._model, fast_weights.FastWeights(inner, *settings), data)
 
     def _read_data(self, declaration: Declaration) -> Batch:
         batch = super()._read_data(declaration)

@@ -14,6 +14,7 @@ from ebmppl.errors import warn
 from ebmppl.ppl.data import Dataset
 from ebmppl.ppl.history import History, is_far_worse
 from ebmppl.ppl.host import Params
+from ebmppl.ppl.keeping import Keeper
 from ebmppl.ppl.training import Training
 
 _CHUNK_STEPS = 100
@@ -62,8 +63,9 @@ class Runaway(Exception):
 class _Watchdog:
     """Notices a loss that has run away, and holds the last parameters that gave a sound one."""
 
-    def __init__(self, params: Params, scale: float) -> None:
+    def __init__(self, params: Params, scale: float, is_in_nats: bool) -> None:
         self._scale, self._good = scale, (0, params)
+        self._is_in_nats = is_in_nats
 
     def check(self, step: int, params: Params, is_proper: bool, losses: np.ndarray) -> None:
         """`losses` starts with that of `params`, which are `step` updates old."""
@@ -71,7 +73,8 @@ class _Watchdog:
             raise Runaway(step, "the model can no longer be normalized", *self._good)
         if step == 0:
             self._scale += float(np.nan_to_num(abs(losses[0]), posinf=0))
-        is_sound = np.abs(losses) <= _RUNAWAY * self._scale
+        sizes = np.abs(losses) if self._is_in_nats else losses
+        is_sound = np.isfinite(losses) & (sizes <= _RUNAWAY * self._scale)
         if is_sound[0]:
             self._good = step, params
         if not is_sound.all():
@@ -84,15 +87,18 @@ def run_epochs(
     training: Training,
     batches: Batches,
     history: History,
+    keeper: Keeper,
     num_epochs: int,
     bar: Any,
     after_epoch: Callable[[int, Params], None],
-) -> Params:
-    """Train, filling in `history`, and return the final parameters. Raises `Runaway`."""
+) -> tuple[int, Params]:
+    """Train, filling in `history`. Returns the parameters to keep and their step, or raises."""
     ops, step = backend(key), 0
     state, params, is_proper = training.initial_state(key), training.start.params, True
     first_score = history.score(params)[history.headline]
-    watchdog = _Watchdog(params, training.start.declaration.target.size + abs(first_score))
+    scale = training.start.declaration.target.size + abs(first_score)
+    watchdog = _Watchdog(params, scale, training.objective.is_in_nats)
+    keeper.offer(step, params)
     for epoch in range(1, num_epochs + 1):
         if epoch <= max(1, _RESEEDING_SHARE * num_epochs):
             state = training.reseeded(state, params, batches.rng)
@@ -103,25 +109,31 @@ def run_epochs(
             state, params, is_proper = training.review(state)
             step += count
             history.watch(step, state.chains)
+            keeper.offer(step, params)
             bar.update(count)
         scores = history.score(params)
         watchdog.check(step, params, bool(is_proper), -np.array([scores[history.headline]]))
         if history.has_collapsed(scores):
             raise Runaway(step, "a layer of hidden units has saturated", *epoch_start)
-        history.add(scores)
+        history.add(scores := history.tracked(params, scores))
         training.optimizer.end_epoch(-scores[history.headline])
         shown = {
             name: f"{x:.2f}"
             for name, x in scores.items()
-            if name.removeprefix("valid_") == history.headline
+            if name.removeprefix("valid_") == history.best_figure
         }
         bar.set_postfix(shown, refresh=False)
         after_epoch(epoch, params)
+        if keeper.should_stop(step, params, scores.get(f"valid_{history.best_figure}")):
+            break
+    history.warn_of_lost_track()
     if step >= _STEPS_TO_COME_ALIVE and training.start.learned:
         history.warn_of_dead_layers()
-    if is_far_worse(score := scores[history.headline], first_score):
+    final = keeper.final(step, params)
+    score = history.figures[history.headline][final[0] // batches.per_epoch - 1]
+    if is_far_worse(score, first_score):
         warn(
             f"Training made the model worse: its {history.headline} fell from {first_score:.4g} "
             f"to {score:.4g} a row. Lower the learning rate."
         )
-    return params
+    return final

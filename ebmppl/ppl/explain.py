@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import Any
 
-from ebmppl.density.families import Bernoulli, Continuous, Normal, SpikeAndSlab
+from ebmppl.density.families import Bernoulli, Continuous, Gamma, Normal, SpikeAndSlab
 from ebmppl.ppl.host import Host, Model
 from ebmppl.ppl.layout import find_layout
 from ebmppl.ppl.reader import Reader
@@ -84,6 +84,8 @@ def _update(site: Site, recording: Recording, roles: Roles) -> tuple[str, str]:
 def _why_awkward(site: Site, roles: Roles, children: list[Site], ends: list[Any]) -> str:
     if site.name in roles.priors:
         return f"it is {site.about.label}, which no field leaves in its family"
+    if children and isinstance(site.about.family, Gamma):
+        return "it is Gamma, and has children"
     if children and (site.name, site.name) in ends:
         return "it has children, and is coupled to itself too"
     binary = [child.name for child in children if isinstance(child.about.family, Bernoulli)]

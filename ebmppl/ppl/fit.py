@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,11 +11,14 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ebmppl.arrays import Key
+from ebmppl.density.target import Batch
 from ebmppl.diagnostics.persistence import ChainWatch
 from ebmppl.errors import DivergenceError, check_count, check_positive, quoted
 from ebmppl.kernels.base import PlainKernel
-from ebmppl.objectives.base import Objective
+from ebmppl.kernels.sweeps import BlockGibbs
+from ebmppl.objectives.base import ChainFree, Objective
 from ebmppl.objectives.persistent_cd import PersistentCD
+from ebmppl.partition.tracking import Tracker
 from ebmppl.posteriors.modes import Mode
 from ebmppl.posteriors.predictive import Predictor
 from ebmppl.ppl.atoms import warn_if_unbounded
@@ -27,6 +31,7 @@ from ebmppl.ppl.evidence import read_rows
 from ebmppl.ppl.guide import Guide, check_guide
 from ebmppl.ppl.history import History
 from ebmppl.ppl.host import Host, Model, Optimizer, Params, Preprocess, make_key
+from ebmppl.ppl.keeping import Keeper
 from ebmppl.ppl.losses import Loss, check_loss
 from ebmppl.ppl.preparation import Start, prepare, preprocessed
 from ebmppl.ppl.reader import Reader
@@ -47,14 +52,19 @@ class FitResult:
             persistent chains, "chain_autocorrelation" is near 0 while they mix, and near 1 once
             they are stuck; it is NaN for the first 200 updates. Where hidden layers are coupled,
             "dead_units_" and a site's name counts its units whose means hardly vary over the rows.
+            With `valid`, a log Z that isn't cheap is tracked: "log_partition" and its
+            "log_partition_stderr" then give "log_likelihood", or a guide's figure, here too.
         model: the model, with `params` bound.
         guide: likewise; None if the hidden layers were summed out.
+        snapshots: up to `num_snapshots` dicts like `params`, from the start of the run on. They are
+            a `path` for `log_likelihood`, `log_partition` and `ParallelTempering`.
     """
 
     params: Params
     history: dict[str, np.ndarray]
     model: Model
     guide: Guide | None = None
+    snapshots: tuple[Params, ...] = ()
 
     def __repr__(self) -> str:
         last = "".join(f", {name}={values[-1]:.4g}" for name, values in self.history.items())
@@ -75,6 +85,9 @@ def fit(
     *,
     learning_rate: float | None = None,
     center: bool = True,
+    patience: int | None = None,
+    tracking: float = 0.25,
+    num_snapshots: int = 0,
     callback: Callable[[int, FitResult], object] | None = None,
     seed: Any = None,
     progress_bar: bool = True,
@@ -104,6 +117,11 @@ def fit(
             is one. On NumPyro it is compiled with the step, so it must be written in JAX.
         valid: held-out data, scored after each epoch.
         center: whether to center the updates of layers whose bias is itself a param.
+        patience: stop once the most telling figure on `valid` has not risen for this many epochs,
+            and return the params of the best epoch.
+        tracking: with `valid`, the sweeps of 100 runs that go to tracking log Z, for each update.
+            At 0 it is not tracked.
+        num_snapshots: how many copies of the params to keep, most of them from early in the run.
         callback: called as `callback(epoch, result)` after each epoch, counting from 1.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         progress_bar: whether to show one.
@@ -113,14 +131,18 @@ def fit(
     """
     num_epochs = check_count("num_epochs", num_epochs)
     batch_size = check_count("batch_size", batch_size)
+    num_snapshots = check_count("num_snapshots", num_snapshots, minimum=0)
+    tracking = tracking if tracking == 0 else check_positive("tracking", tracking)
+    if patience is not None and check_count("patience", patience) and valid is None:
+        raise ValueError("patience watches held-out rows, but there are none. Pass valid too.")
     _check_callables(preprocess=preprocess, callback=callback)
     if objective is not None:
         check_loss(host, objective)
     if guide is not None:
         check_guide(host, guide)
     descent = _checked_optimizer(host, optimizer, learning_rate)
-    keys = host.ops.split(make_key(host, seed), 6)
-    key, order_key, start_key, valid_key, history_key, guide_key = keys
+    keys = host.ops.split(make_key(host, seed), 7)
+    key, order_key, start_key, valid_key, history_key, guide_key, tracker_key = keys
     reader, dataset = Reader(host, model, has_data=True), Dataset.of(data)
     batches = Batches(dataset, min(batch_size, len(dataset)), host.ops.numpy_generator(order_key))
     is_binarize = getattr(preprocess, "__wrapped__", None) is binarize
@@ -128,7 +150,8 @@ def fit(
 
     start = prepare(start_key, reader, dataset, each_batch, batches.rng)
     guide = guide or default_guide(model, start, objective)
-    start = start if center else replace(start, biases={})
+    if not center or (objective is not None and objective._centers_itself):
+        start = replace(start, biases={})
     scored = {"": start.probe}
     if valid is not None:
         scored["valid_"] = _held_out(valid_key, valid, preprocess, reader, start)
@@ -144,34 +167,39 @@ def fit(
         )
     start = replace(start, params=start.params | weights)
     gains: dict[str, float] = {}
+    num_steps = num_epochs * batches.per_epoch
     if descent is None:
-        num_steps = num_epochs * batches.per_epoch
         descent, gains = default_optimizer(rule, start, guide is not None, learning_rate, num_steps)
     training = Training(reader, guide, rule, descent, each_batch, len(dataset), start, gains)
-    watch = _chain_watch(rule)
-    history = History(history_key, training.read, scored, batch, inference, len(dataset), watch)
+    tracker = None
+    if valid is not None and tracking and start.learned:
+        tracker = Tracker(tracker_key, tracking * num_steps / _sweep_cost(rule, batch), num_epochs)
+    watchers = _chain_watch(rule), tracker
+    history = History(history_key, training.read, scored, batch, inference, len(dataset), *watchers)
+    keeper = Keeper(num_snapshots, num_steps, patience)
 
-    def result(params: Params) -> FitResult:
+    def result(params: Params, step: float = math.inf) -> FitResult:
         bound = with_params(host, model, {n: x for n, x in params.items() if n not in weights})
         trained = None if guide is None else guide._rebound(bound, guide._weights(params))
-        return FitResult(dict(params), history.as_arrays(), bound, trained)
+        return FitResult(dict(params), history.as_arrays(), bound, trained, keeper.snapshots(step))
 
     def after_epoch(epoch: int, params: Params) -> None:
         if callback is not None:
             callback(epoch, result(params))
 
     try:
-        with tqdm(
-            total=num_epochs * batches.per_epoch, desc="fit", unit="step", disable=not progress_bar
-        ) as bar:
-            return result(run_epochs(key, training, batches, history, num_epochs, bar, after_epoch))
+        with tqdm(total=num_steps, desc="fit", unit="step", disable=not progress_bar) as bar:
+            step, params = run_epochs(
+                key, training, batches, history, keeper, num_epochs, bar, after_epoch
+            )
+            return result(params, step)
     except Runaway as stop:
         raise DivergenceError(
             f"Training diverged at step {stop.step}: {stop.finding}. Lower the learning rate, and "
             "standardize real-valued data. This error's .result holds the last good parameters, "
             f"from step {stop.good_step}.",
             stop.step,
-            result(stop.good_params),
+            result(stop.good_params, stop.good_step),
         ) from None
 
 
@@ -194,6 +222,12 @@ def _chain_watch(rule: Objective) -> ChainWatch | None:
     return ChainWatch(
         "Use objective=ebm.PersistentCD(ebm.ParallelTempering(ebm.BlockGibbs(model)))."
     )
+
+
+def _sweep_cost(rule: Objective, batch: Batch) -> int:
+    """Roughly, in updates. HMC is dear beside those of an objective that runs none itself."""
+    is_dear = batch.core.needs_hmc and isinstance(rule, ChainFree)
+    return BlockGibbs().num_leapfrog_steps if is_dear else 1
 
 
 def _held_out(

@@ -5,22 +5,25 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from ebmppl.arrays import Array, Key, backend
 from ebmppl.density import exact
-from ebmppl.density.target import Batch
+from ebmppl.density.families import Moments
+from ebmppl.density.target import Batch, Values
 from ebmppl.diagnostics.persistence import ChainWatch
 from ebmppl.errors import warn
 from ebmppl.objectives.figures import figure, figure_names
+from ebmppl.partition.tracking import Tracker
 from ebmppl.posteriors.base import Guided, Inference
 from ebmppl.ppl.data import Dataset
 from ebmppl.ppl.host import Params
 
 _WATCHED_CHAINS = 100
+_MAX_STDERR = 1.0
 _MIN_SPREAD = 0.01
 """A unit is dead if its mean has a smaller standard deviation over the rows."""
 
@@ -38,6 +41,7 @@ class History:
         read: gives the model and the guide for some parameters and rows.
         datasets: preprocessed rows, by the prefix of their figures' names.
         chain_watch: follows the persistent chains, if there are any.
+        tracker: follows log Z, where that is neither cheap nor different for each row.
     """
 
     def __init__(
@@ -49,6 +53,7 @@ class History:
         inference: Inference,
         num_rows: int,
         chain_watch: ChainWatch | None,
+        tracker: Tracker | None,
     ) -> None:
         self._budget = int(np.clip(num_rows * example.model.size, *_PSEUDO_BUDGETS))
         self._chain_watch, self._visible = chain_watch, _watched(example)
@@ -57,11 +62,16 @@ class History:
         self._seed = int(self._ops.numpy_generator(key).integers(2**30))
         has_log_z = math.prod(example.core.batch_shape) * exact.cost(example.core) <= _EXACT_BUDGET
         self._names = figure_names(example, inference, has_log_z)
+        is_trackable = not (has_log_z or example.has_covariates or example.log_z is not None)
+        self._tracker, self._tracked = tracker if is_trackable else None, inference.figure
+        if self._tracker is not None and "log_mass" not in self._names:
+            self._names.append("log_mass")
+        self._core = self._ops.jit(lambda params: read(params, datasets[""][:2])[0].core)
         is_deep = any(not c.is_self for c in example.posterior.couplings)
         self._deep = {
             x.name: x.size for x in example.hidden if is_deep and x.family.states is not None
         }
-        self._count_dead = self._ops.jit(self._dead_units)
+        self._means = self._ops.jit(self._values_and_means)
         self._score_block = self._ops.jit(self._sums)
         self._started = time.perf_counter()
 
@@ -69,6 +79,11 @@ class History:
     def headline(self) -> str:
         """The name of the most telling figure on the training rows."""
         return self._names[0]
+
+    @property
+    def best_figure(self) -> str:
+        """The same, counting one that rests on a tracked log Z."""
+        return self.headline if self._tracker is None else self._tracked
 
     def score(self, params: Params) -> dict[str, float]:
         """Mean nats per row, and a deep model's numbers of dead units."""
@@ -79,9 +94,31 @@ class History:
                 for name, value in sums.items():
                     scores[prefix + name] += float(value) / len(dataset)
         if self._deep:
-            counts = self._count_dead(params, self._datasets[""].arrays)
-            scores |= {f"dead_units_{name}": float(counts[name]) for name in self._deep}
+            for name, moments in self._moments(params, self._deep).items():
+                scores[f"dead_units_{name}"] = float((moments.variance < _MIN_SPREAD**2).sum())
         return scores
+
+    def tracked(self, params: Params, scores: dict[str, float]) -> dict[str, float]:
+        """`scores`, with the figures that need log Z. It must be called once for each epoch."""
+        if (tracker := self._tracker) is None:
+            return scores
+        core, scores = self._core(params), dict(scores)
+        if tracker.has_started:
+            log_z = tracker.follow(core)
+        else:
+            log_z = tracker.start(core, self._moments(params, core.names))
+        take = scores.get if self.headline == "log_mass" else scores.pop
+        for prefix in self._datasets:
+            scores[prefix + self._tracked] = take(prefix + "log_mass", math.nan) - log_z.value
+        return scores | {"log_partition": log_z.value, "log_partition_stderr": log_z.stderr}
+
+    def warn_of_lost_track(self) -> None:
+        if not (stderr := self.figures.get("log_partition_stderr", [0])[-1]) <= _MAX_STDERR:
+            warn(
+                f"The tracked log Z has a standard error of {stderr:.1f} nats, so {self._tracked} "
+                "in the history is rough, and probably too high. Raise tracking, or score the "
+                "result with ebm.log_likelihood."
+            )
 
     def has_collapsed(self, scores: dict[str, float]) -> bool:
         """Whether a layer that was mostly alive has died within one epoch, and the fit with it."""
@@ -116,12 +153,14 @@ class History:
     def as_arrays(self) -> dict[str, np.ndarray]:
         return {name: np.array(values) for name, values in self.figures.items()}
 
-    def _dead_units(self, params: Params, rows: Any) -> dict[str, Array]:
+    def _moments(self, params: Params, names: Iterable[str]) -> dict[str, Moments]:
+        """Over the training rows: of visible units' values, and of hidden units' means."""
+        means = self._means(params, self._datasets[""].arrays)
+        return {name: Moments.of(self._ops.to_numpy(means[name])) for name in names}
+
+    def _values_and_means(self, params: Params, rows: Any) -> Values:
         batch, guide = self._read(params, rows)
-        means = guide.inference.codes(batch, guide.weights).means
-        return {
-            name: (self._ops.xp.std(means[name], axis=0) < _MIN_SPREAD).sum() for name in self._deep
-        }
+        return batch.visible | guide.inference.codes(batch, guide.weights).means
 
     def _sums(self, params: Params, rows: Any, key: Key) -> dict[str, Array]:
         batch, guide = self._read(params, rows)

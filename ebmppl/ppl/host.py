@@ -91,6 +91,8 @@ class Description:
     drive: Drive | None
     prior: Prior | None
     """The distribution once more, if it is a sparse prior. Its arrays are as they were declared."""
+    coupled: Declared | None = None
+    """What a Gamma site is declared as once `couple` takes it. Until then, its codec serves."""
 
     @property
     def shape(self) -> Shape:
@@ -187,8 +189,7 @@ class Host(Protocol):
     def stand_in(self, description: Description) -> Array:
         """A value for a free site that has a `family`, which costs nothing to make."""
 
-    def draw(self, distribution: Any, count: int) -> Array:
-        """Draws from a fixed seed."""
+    def draw(self, key: Key, distribution: Any, count: int) -> Array: ...
 
     def site_value(self, value: Any, description: Description) -> Array:
         """`value` as a new array object, in the dtype that the site's distribution takes."""

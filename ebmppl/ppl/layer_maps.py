@@ -36,7 +36,9 @@ def coupled_stage(model: Target, sources: Collection[str], layer: Layer) -> Stag
         c for c in model.couplings if c.touches(layer.name) and c.other(layer.name) in sources
     ]
     is_plain = model.remainder is None and not model.links and not model.self_coupling(layer.name)
-    if not (is_plain and couplings) or any(c.strength is not None for c in couplings):
+    if not (is_plain and couplings) or any(
+        c.strength is not None or not c.is_bilinear for c in couplings
+    ):
         return None
     (first, *others), family, bias = couplings, layer.family, layer.natural.linear
     if first.pattern is not None and not others:

@@ -27,7 +27,7 @@ def find_layout(recording: Recording, roles: Roles) -> Layout:
     operand_rows: dict[str, Shape] = {}
     factors = []
     for name, pairing in recording.pairings.items():
-        for value, source in pairing.operands:
+        for value, source, _ in pairing.operands:
             if source is not None:
                 _check_values_fit(recording.sites[source], exactly=source in roles.visible)
             if source in roles.layers:

@@ -5,14 +5,9 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from ebmppl.arrays import Array, Key, detached
-from ebmppl.errors import check_count, check_fraction, check_positive, quoted
-from ebmppl.objectives import (
-    contrastive_divergence,
-    exact_likelihood,
-    fast_persistent_cd,
-    persistent_cd,
-    wake_sleep,
-)
+from ebmppl.errors import check_count, quoted
+from ebmppl.objectives import exact_likelihood, wake_sleep
+from ebmppl.objectives.adjustments import Adjustments
 from ebmppl.objectives.base import Objective
 from ebmppl.objectives.figures import figure, figure_names
 from ebmppl.posteriors.base import Guided, Inference
@@ -22,7 +17,7 @@ from ebmppl.ppl.evidence import check_has_visible
 from ebmppl.ppl.guide import Guide, check_guide
 from ebmppl.ppl.host import Host, Hosted, Message, Model
 from ebmppl.ppl.reader import Call
-from ebmppl.ppl.samplers import Sampler, check_invariant
+from ebmppl.ppl.samplers import Sampler
 
 _USAGE = "Write SVI(model, objective.guide(), optimizer, objective)."
 _MONITOR_BUDGET = 2**16
@@ -33,10 +28,15 @@ class Loss(Hosted):
     """A learning rule for `fit` and for the host's `SVI`."""
 
     is_persistent: ClassVar[bool] = False
-    is_exact: ClassVar[bool] = False
+    _reports_itself: ClassVar[bool] = False
+    """Whether the value of its loss means something, as a contrastive one's doesn't."""
 
     def __init__(self, objective: Objective, sampler: Sampler | None = None) -> None:
         self._objective, self._sampler = objective, sampler
+
+    @property
+    def _centers_itself(self) -> bool:
+        return False
 
     def _check(self, declaration: Declaration, guide: Guide | None) -> Inference:
         """Refuse what can't be trained so. Returns the positive phase."""
@@ -62,14 +62,14 @@ class Loss(Hosted):
         key, figure_key = self.host.ops.split(key)
         per_row, state, _ = self._objective.step(key, declaration.batch, guide, state)
         loss = declaration.row_weight * per_row.sum() - declaration.prior
-        if self.is_exact:
+        if self._reports_itself:
             return loss, state
         return loss - detached(loss) + self._svi_figure(figure_key, declaration, guide), state
 
     def _svi_figure(self, key: Key, declaration: Declaration, guide: Guided) -> Array:
         """What `SVI` reports. It needs no chains, and moves none."""
         batch, guide = detached((declaration.batch, guide))
-        if self.is_exact:
+        if self._reports_itself:
             per_row = self._objective.step(key, batch, guide, None).loss
         else:
             (name,) = figure_names(batch, guide.inference, has_log_z=False)
@@ -113,80 +113,12 @@ class Loss(Hosted):
         )
 
     def __repr__(self) -> str:
-        options = [f"{k}={v}" for k, v in vars(self._objective).items() if k != "kernel"]
+        settings = dict(vars(self._objective))
+        plain = vars(Adjustments()).items()
+        settings |= sorted(vars(settings.pop("adjustments", Adjustments())).items() - plain)
+        options = [f"{k}={v}" for k, v in settings.items() if k != "kernel"]
         parts = options if self._sampler is None else [repr(self._sampler), *options]
         return f"{type(self).__name__}({', '.join(parts)})"
-
-
-class ContrastiveDivergence(Loss):
-    """CD-k (Hinton 2002): the gradient of F(v) − F(vₖ), where vₖ is k steps from the row v.
-
-    It is biased for a small k, and it is the rule that suits covariates. Under `SVI`, the loss
-    reports the negative pseudo-log-likelihood of the batch.
-
-    Args:
-        kernel: a kernel such as `BlockGibbs(model)`. It runs on the model being trained.
-        num_steps: k.
-    """
-
-    def __init__(self, kernel: Sampler, num_steps: int = 1) -> None:
-        _check_kernel(self, kernel)
-        steps = check_count("num_steps", num_steps)
-        super().__init__(
-            contrastive_divergence.ContrastiveDivergence(kernel._kernel, steps), kernel
-        )
-
-
-class PersistentCD(Loss):
-    """PCD (Tieleman 2008): the gradient of F(v) − mean F(ṽ), over chains ṽ that are never reset.
-
-    The chains start from rows of the data. Under `SVI`, they live in `objective.guide()`, and the
-    loss reports the negative pseudo-log-likelihood of the batch.
-
-    Args:
-        kernel: a kernel such as `BlockGibbs(model)`. It runs on the model being trained.
-        num_chains: the number of persistent chains.
-        num_steps: the steps that they take between updates.
-    """
-
-    is_persistent = True
-
-    def __init__(self, kernel: Sampler, num_chains: int = 100, num_steps: int = 1) -> None:
-        _check_kernel(self, kernel)
-        chains, steps = check_count("num_chains", num_chains), check_count("num_steps", num_steps)
-        super().__init__(persistent_cd.PersistentCD(kernel._kernel, chains, steps), kernel)
-
-
-class FastPersistentCD(Loss):
-    """FPCD (Tieleman and Hinton 2009): `PersistentCD`, with fast weights that keep chains moving.
-
-    The chains run under the model's weights plus θ, where θ ← decay · θ + step_size · gradient.
-    That pushes them out of a mode even when the learning rate has become small. Only the negative
-    phase sees θ, which averages 0 where the gradient does.
-
-    Args:
-        kernel, num_chains, num_steps: as for `PersistentCD`.
-        step_size: how fast θ follows the gradient.
-        decay: the share of θ that an update keeps.
-    """
-
-    is_persistent = True
-
-    def __init__(
-        self,
-        kernel: Sampler,
-        num_chains: int = 100,
-        num_steps: int = 1,
-        *,
-        step_size: float = 0.05,
-        decay: float = 0.95,
-    ) -> None:
-        _check_kernel(self, kernel)
-        counts = check_count("num_chains", num_chains), check_count("num_steps", num_steps)
-        fast = check_positive("step_size", step_size), check_fraction("decay", decay)
-        super().__init__(
-            fast_persistent_cd.FastPersistentCD(kernel._kernel, *counts, *fast), kernel
-        )
 
 
 class ExactLikelihood(Loss):
@@ -197,7 +129,7 @@ class ExactLikelihood(Loss):
     own loss stands for F(v): the negative ELBO, or −log p(x, h) at its codes.
     """
 
-    is_exact = True
+    _reports_itself = True
 
     def __init__(self) -> None:
         super().__init__(exact_likelihood.ExactLikelihood())
@@ -222,10 +154,6 @@ class WakeSleep(Loss):
     def __init__(self, num_samples: int = 1, num_steps: int = 10) -> None:
         counts = check_count("num_samples", num_samples), check_count("num_steps", num_steps)
         super().__init__(wake_sleep.WakeSleep(*counts))
-
-
-def _check_kernel(loss: Loss, kernel: Sampler) -> None:
-    check_invariant(loss.host, kernel, type(loss).__name__, "; for fast weights, FastPersistentCD")
 
 
 def check_loss(host: Host, objective: Any) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from ebmppl.arrays import Array, Shape
 from ebmppl.density.edges import Pattern
 from ebmppl.density.operators import Operator, Reordered
+from ebmppl.density.statistics import Statistic
 from ebmppl.errors import warn
 from ebmppl.ppl.codecs import Index
 from ebmppl.ppl.convolution import Convolution
@@ -30,8 +31,8 @@ def couple(
 
     Args:
         name: the name of the factor.
-        x: the value of a site, shaped (..., m). It may be any other array too: a covariate, or a
-            function of sites, which are then not conjugate.
+        x: the value of a site, shaped (..., m), or its `square` or `spike`. It may be any other
+            array too: a covariate, or a function of sites, which are then not conjugate.
         weight: a matrix of shape (m, n), an `EdgeList` or a `Convolution`. It may be any function
             of params.
         y: as `x`, shaped (..., n). If it is the same site, a symmetric matrix counts each pair
@@ -40,11 +41,15 @@ def couple(
     recording, ops = active_recording(host), host.ops
     views = [recording.view(z) if recording else None for z in (x, y)]
     left, right = (
-        Operand(ops.asarray(z), view.source if view else None)
+        Operand(ops.asarray(z), view.source, view.statistic)
+        if view
+        else Operand(ops.asarray(z), None)
         for z, view in zip((x, y), views, strict=True)
     )
     pairing, shape = _checked(host, name, left, weight, right, recording)
     if recording is not None:
+        for view in filter(None, views):
+            recording.note_coupled(view.source)
         # Only an operation resolves the weight of a module that `with_params` has rebound.
         pairing = _in_site_order(host, pairing._replace(weight=pairing.weight[...]), views)
         host.deferred_factor(name, shape, lambda: _product(host, pairing), {PAIRING: pairing})
@@ -116,8 +121,34 @@ def transpose(host: Host, x: Array, axes: Sequence[int]) -> Array:
                 view.order or range(math.prod(about.event_shape)), array.shape[rows:]
             )
             order = order.transpose([axis - rows for axis in whole[rows:]])
-            recording.add_alias(permuted, View(view.source, tuple(order.ravel().tolist())))
+            recording.add_alias(permuted, view._replace(order=tuple(order.ravel().tolist())))
     return permuted
+
+
+def square(host: Host, x: Array) -> Array:
+    """x², which `couple` still knows for a Normal site's: its neighbours then set its precision.
+
+    So `couple("p", ebm.square(v), -phi / 2, h)` adds `phi @ h` to the precision of v, and both
+    layers keep their exact conditionals.
+    """
+    return _statistic(host, x, Statistic.SQUARE)
+
+
+def spike(host: Host, x: Array) -> Array:
+    """1 where x is not 0 and else 0, which `couple` still knows for a `SpikeAndSlab` site's.
+
+    It has the shape of `x`, so the spike of a pool stands once for each of its slabs.
+    """
+    return _statistic(host, x, Statistic.SPIKE)
+
+
+def _statistic(host: Host, x: Array, statistic: Statistic) -> Array:
+    result, recording = statistic.of(host.ops.asarray(x)), active_recording(host)
+    if recording is not None and (view := recording.view(x)) is not None:
+        declared = recording.sites[view.source].about.declared
+        if declared and view.statistic is Statistic.VALUE and statistic.suits(declared.family):
+            recording.add_alias(result, view._replace(statistic=statistic))
+    return result
 
 
 def _in_site_order(host: Host, pairing: Pairing, views: list[View | None]) -> Pairing:
@@ -160,7 +191,7 @@ def _checked(
     host: Host, name: str, left: Operand, weight: Any, right: Operand, recording: Recording | None
 ) -> tuple[Pairing, Shape]:
     """The arguments of `couple`, and the shape of its factor."""
-    for _, source in (left, right):
+    for _, source, _ in (left, right):
         if recording and source and isinstance(recording.sites[source].about.codec, Index):
             raise ValueError(
                 f"The coupling {name!r} uses the site {source!r}, which is Categorical: its value "
@@ -195,5 +226,6 @@ def _warn_of_missing_log_z(name: str) -> None:
     warn(
         f"A gradient is being taken through the weight of the coupling {name!r}. The host's own "
         "ELBO and NUTS leave out log Z, which depends on that weight, so they run away. Learn it "
-        "with ebm.fit, or with PersistentCD, ContrastiveDivergence or ExactLikelihood as the loss."
+        "with ebm.fit, or with PersistentCD, ContrastiveDivergence or ExactLikelihood as the loss. "
+        "For a posterior over it, use ebm.normalized(model) or ebm.Exchange(model)."
     )

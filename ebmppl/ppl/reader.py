@@ -47,14 +47,14 @@ class Reader:
         """
 
         def attempt(as_floats: bool) -> Recording:
-            args, kwargs = tree_map(lambda x: self._converted(x, as_floats), call)
+            args, kwargs = self.as_arrays(call, as_floats)
             with nullcontext() if seed is None else self.host.isolated(seed):
                 return Recording(
                     self.host, self.model, args, kwargs, params or {}, {}, use_store
                 ).run()
 
         try:
-            return attempt(not self._needs_integers)
+            return attempt(as_floats=True)
         except Exception as error:
             try:
                 recording = attempt(as_floats=False)
@@ -67,7 +67,7 @@ class Reader:
         signature = (
             len(recording.arrays),
             tuple((name, site.is_free) for name, site in recording.sites.items()),
-            tuple((p.left.source, p.right.source) for p in recording.pairings.values()),
+            tuple(x[1:] for p in recording.pairings.values() for x in p.operands),
         )
         if signature not in self._roles:
             self._roles[signature] = find_roles(recording, self.has_data)
@@ -107,6 +107,10 @@ class Reader:
         with self.host.hidden():
             recording = self.record(call)
         return recording.args, recording.kwargs
+
+    def as_arrays(self, call: Call, as_floats: bool = True) -> Call:
+        """The same without running the model, which must have been recorded before."""
+        return tree_map(lambda x: self._converted(x, as_floats and not self._needs_integers), call)
 
     def _converted(self, x: Any, as_floats: bool) -> Any:
         ops = self.host.ops

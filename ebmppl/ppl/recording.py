@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Shape, tree_leaves
 from ebmppl.density.operators import Operator
+from ebmppl.density.statistics import Statistic
 from ebmppl.errors import quoted
 from ebmppl.ppl.host import FROZEN, Description, Host, Message, Model, Params
 
@@ -26,6 +27,7 @@ class Operand(NamedTuple):
     value: Array
     source: str | None
     """The site whose value this is, or None if it was computed or came from elsewhere."""
+    statistic: Statistic = Statistic.VALUE
 
 
 class View(NamedTuple):
@@ -34,6 +36,7 @@ class View(NamedTuple):
     source: str
     order: tuple[int, ...] | None = None
     """For each of its units, that unit's place in the site; None if they are in the same order."""
+    statistic: Statistic = Statistic.VALUE
 
 
 class Pairing(NamedTuple):
@@ -86,6 +89,7 @@ class Recording:
     """A call of a model, and what it declared. `run` fills it in.
 
     `param_values` and `site_values` overrule whatever else would set those params and sites.
+    The statements named in `ignored` are left to the handlers further out.
     """
 
     host: Host
@@ -95,6 +99,7 @@ class Recording:
     param_values: Mapping[str, Any] = field(default_factory=dict)
     site_values: Mapping[str, Array] = field(default_factory=dict)
     use_store: bool = True
+    ignored: Collection[str] = ()
 
     sites: dict[str, Site] = field(default_factory=dict, init=False)
     params: dict[str, Param] = field(default_factory=dict, init=False)
@@ -143,6 +148,12 @@ class Recording:
         """Note that the array `value` stands for a site."""
         self._aliases.append((value, view))
 
+    def note_coupled(self, name: str) -> None:
+        site = self.sites[name]
+        if site.about.coupled is not None:
+            about = replace(site.about, declared=site.about.coupled, codec=None)
+            self.sites[name] = replace(site, about=about)
+
     def view(self, value: Any) -> View | None:
         """The site that `value` stands for. An array keeps its identity, so none is guessed."""
         views = {view.source: view for alias, view in self._aliases if alias is value}
@@ -154,7 +165,8 @@ class Recording:
         return next(iter(views.values()), None)
 
     def _before(self, message: Message) -> None:
-        name = message.get("name")
+        if (name := message.get("name")) in self.ignored:
+            return
         if message["type"] in ("param", FROZEN, "mutable") and name in self.param_values:
             message["value"] = self.param_values[name]
         elif message["value"] is not None:
@@ -169,7 +181,8 @@ class Recording:
             self._defaults[name] = (message["value"], False)
 
     def _after(self, message: Message) -> None:
-        name = message.get("name")
+        if (name := message.get("name")) in self.ignored:
+            return
         if message["type"] in ("param", FROZEN):
             self._add_param(name, message)
         elif message["type"] == "sample" and self.host.is_site(message):
@@ -190,7 +203,7 @@ class Recording:
             raise ValueError(f"The model uses the site name {name!r} twice. Rename one.")
         about, given = self.host.describe(message, self.messages), message["value"]
         codes = None if about.drive is None else self.view(about.drive.codes)
-        parent = codes.source if codes and codes.order is None else None
+        parent = codes.source if codes and codes == View(codes.source) else None
         if name in self._defaults and not message["is_observed"]:
             stand_in = self._defaults[name][0]
             given = None if stand_in is None or stand_in is given else given

@@ -40,7 +40,10 @@ def remainder_of(
     arrays = [x[:1] if one_row and x.ndim else x for x in arrays]
     inputs = tree_map(ops.asarray, recording.values_of_params), arrays
     sites = tuple(roles.non_conjugate)
-    return Remainder(replay, sites, roles.children, () if one_row else rows, inputs, {}, {})
+    coupled = tuple(name for name in roles.children if name not in roles.dependents)
+    return Remainder(
+        replay, sites, roles.children, coupled, () if one_row else rows, inputs, {}, {}
+    )
 
 
 class Replay:
@@ -100,12 +103,14 @@ class Replay:
         with self._host.hidden(), self._host.isolated(0), self._host.unvalidated():
             offset, stacked_naturals = ops.vmap(functools.partial(self._terms, inputs))(stacked)
         naturals = {
-            name: tree_map(lambda x: x.reshape((*batch, x.shape[-1])), Natural(*parts))
+            name: tree_map(
+                lambda x: x.reshape((*batch, x.shape[-1])), Natural(**{"linear": None, **parts})
+            )
             for name, parts in stacked_naturals.items()
         }
         return Terms(offset.reshape(batch), naturals)
 
-    def _terms(self, inputs: Any, values: Values) -> tuple[Array, dict[str, list[Array]]]:
+    def _terms(self, inputs: Any, values: Values) -> tuple[Array, dict[str, dict[str, Array]]]:
         like, rows = next(iter(values.values())), self._rows
         sites = self._recorded(inputs, values).sites
         offsets: list[Array] = []
@@ -126,7 +131,10 @@ class Replay:
         def full(x: Array, *core: int) -> Array:
             return backend(like).xp.broadcast_to(x, (*rows, *core))
 
-        parts = {n: [full(x, x.shape[-1]) for x in tree_leaves(own)] for n, own in naturals.items()}
+        parts = {  # torch can't map over a None
+            name: {k: full(x, x.shape[-1]) for k, x in own._asdict().items() if x is not None}
+            for name, own in naturals.items()
+        }
         return full(total([backend(like).asarray(0, like), *offsets])), parts
 
     def _site_terms(
@@ -140,7 +148,7 @@ class Replay:
         if (child := self._roles.fields.get(site.name)) is not None:
             assert site.pairing is not None
             is_on_left = site.pairing.left.source == child
-            return None, {child: Natural(site_terms.field(site, is_on_left, like))}
+            return None, {child: site_terms.field(site, is_on_left, like)}
         return site_terms.log_prob(site, like).reshape((*self._rows, -1)).sum(-1), {}
 
     def _recorded(self, inputs: Any, values: Values) -> Recording:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ebmppl.arrays import Array, tree_leaves, tree_map
+from ebmppl.density.families import Gamma, SpikeAndSlab
+from ebmppl.density.statistics import VALUES
 from ebmppl.ppl import directed
 from ebmppl.ppl.codecs import Index
-from ebmppl.ppl.recording import Recording, Site
+from ebmppl.ppl.recording import Pairing, Recording, Site
 
 GLOBAL_LATENT = (
     "Z depends on such a site, and the model's density leaves log Z out, so its draws would not "
-    "be a posterior. To learn it, make it a param."
+    "be a posterior. Use ebm.normalized(model) under NUTS or SVI, or for a larger model "
+    "ebm.Exchange(model). For a point estimate, make it a param."
 )
 
 
@@ -87,6 +91,9 @@ def find_roles(recording: Recording, has_data: bool) -> Roles:
             sources = {tag for tag in sources if tag.startswith("site ")}
         for tag in sorted(sources & layer_tags.keys()):
             _note_use(roles, layer_tags[tag], kind, user)
+            if _is_global(recording, recording.sites[layer_tags[tag]], kind, user):
+                reason = f"it shapes {user.name!r} from outside the coupled layers. {GLOBAL_LATENT}"
+                roles.obstacles.setdefault(layer_tags[tag], reason)
             dependents.add(name)
             # An argument can feed a site that comes before its own, and then no order normalizes.
             is_cyclic |= order.index(layer_tags[tag]) >= order.index(name) and tag in tags.values()
@@ -202,6 +209,23 @@ def _note_use(roles: Roles, layer: str, kind: str, user: Site) -> None:
         roles.non_conjugate.setdefault(layer, f"the {noun} {user.name!r} depends on it")
 
 
+def _is_global(recording: Recording, site: Site, kind: str, user: Site) -> bool:
+    """Whether a site is a parameter of an undirected model, and no layer of it.
+
+    A plate around the couplings tells them apart. Without one, it is taken for a parameter if it
+    is coupled to nothing itself, and sets the bias or scale of layers of which some are observed.
+    """
+    plates = frozenset().union(*(recording.sites[n].about.plates for n in recording.pairings))
+    if plates:
+        return not site.about.plates & plates and bool(user.about.plates & plates)
+    coupled = {x.source for p in recording.pairings.values() for x in p.operands if x.source}
+    is_seen = any(
+        not x.is_free or x.partial is not None for x in map(recording.sites.get, coupled) if x
+    )
+    is_scaled = user.pairing is not None and (kind != "operand" or math.prod(site.shape) == 1)
+    return is_seen and site.name not in coupled and (user.name in coupled or is_scaled)
+
+
 def _note_links(roles: Roles, recording: Recording, dependents: set[str]) -> None:
     """A linear site that can't be a link joins the remainder."""
     children = {s.name: s.parent for s in recording.sites.values() if s.parent in roles.layers}
@@ -220,12 +244,9 @@ def _note_dependents(roles: Roles, recording: Recording, dependents: set[str]) -
     declared = [name for name in roles.layers if recording.sites[name].about.declared is not None]
     for name, pairing in recording.pairings.items():
         sources = [x.source for x in pairing.operands if x.source and x.source in roles.layers]
-        if (
-            len(sources) == 2
-            and len(set(sources)) == 1
-            and directed.is_pooled(recording, sources[0])
-        ):
+        if len(sources) == 2 and _has_no_colouring(recording, pairing):
             dependents.add(name)
+            roles.non_conjugate.setdefault(sources[0], f"the coupling {name!r} joins it to itself")
         direct = [source for source in sources if source in declared]
         if name in dependents or len(direct) < len(sources):
             dependents.add(name)
@@ -237,3 +258,13 @@ def _note_dependents(roles: Roles, recording: Recording, dependents: set[str]) -
                     roles.non_conjugate.setdefault(source, reason)
     roles.dependents = tuple(name for name in recording.sites if name in dependents)
     roles.children = tuple(n for n in declared if n in dependents or n in roles.fields.values())
+
+
+def _has_no_colouring(recording: Recording, pairing: Pairing) -> bool:
+    """Whether it couples a layer to itself in a way that leaves no group an exact conditional."""
+    left, right = pairing.operands
+    if left.source is None or left.source != right.source:
+        return False
+    family = recording.sites[left.source].about.family
+    is_pooled = isinstance(family, SpikeAndSlab) and family.pool_size > 1
+    return is_pooled or isinstance(family, Gamma) or (left.statistic, right.statistic) != VALUES

@@ -23,6 +23,9 @@ from ebmppl.ppl.reader import Call, Reader
 class Sampler(Hosted):
     """A Markov kernel, and the model whose free sites it samples."""
 
+    _why_it_stands_alone: str | None = None
+    """For a kernel that needs more than a target, why, and what to use in its place."""
+
     def __init__(self, model: Model, kernel: Kernel) -> None:
         check_model(model)
         self._model, self._kernel = model, kernel
@@ -46,8 +49,8 @@ class Sampler(Hosted):
         is_fixed = self._kernel.is_invariant  # the others move the weights
         return declaration.with_target(sparsified(declaration.target)) if is_fixed else declaration
 
-    def _read_data(self, declaration: Declaration) -> Batch | None:
-        """The data that this kernel was given, checked."""
+    def _read_data(self, declaration: Declaration) -> Any:
+        """What this kernel was given beside its model, such as data, checked and ready for it."""
         return None
 
     def _default_start(self, data: Batch | None, chains: Shape) -> Values:
@@ -116,13 +119,17 @@ def check_sampler(host: Host, kernel: Any) -> None:
         )
 
 
-def check_invariant(host: Host, kernel: Any, user: str, fix: str = "") -> None:
+def inner_kernel(host: Host, kernel: Any, user: str, fix: str = "") -> Kernel:
+    """What `kernel` runs, for a `user` that will run it on targets of its own."""
     check_sampler(host, kernel)
     if not kernel._kernel.is_invariant:
         raise ValueError(
             f"{user} needs a kernel that samples the model, but {type(kernel).__name__} doesn't "
             f"leave the model's distribution invariant. Use ebm.BlockGibbs(model){fix}."
         )
+    if kernel._why_it_stands_alone is not None:
+        raise ValueError(f"{user} can't run this kernel: {kernel._why_it_stands_alone}")
+    return kernel._kernel
 
 
 def check_free_sites(option: str, names: Any, declaration: Declaration) -> None:

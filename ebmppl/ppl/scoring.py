@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,8 @@ from ebmppl.ppl.codes import evidence_for
 from ebmppl.ppl.evidence import Evidence, read_without_data, visible_moments
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.guides import MAX_ROW_BITS, MeanFieldGuide
-from ebmppl.ppl.host import Host, Model, make_key
+from ebmppl.ppl.host import Host, Model, Params, make_key
+from ebmppl.ppl.paths import checked_path, read_along
 from ebmppl.ppl.reader import Reader
 
 _METHODS = ["auto", "exact", "ais", "raise"]
@@ -53,6 +55,7 @@ def log_partition(
     *,
     num_chains: int = _NUM_CHAINS,
     num_temperatures: int = _NUM_TEMPERATURES,
+    path: Sequence[Params] | None = None,
     progress_bar: bool = True,
 ) -> Estimate:
     """log Z: the log of the total mass of one row of the model, as the host's trace gives it.
@@ -70,14 +73,18 @@ def log_partition(
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         num_chains: the number of AIS runs.
         num_temperatures: the number of distributions on AIS's path, both ends included.
+        path: values of the params, such as `result.snapshots`, for AIS to pass through on its way
+            to the model's own. The first should have weights near 0.
         progress_bar: whether AIS shows one.
     """
     check_choice("method", method, _METHODS)
     settings = Settings(method, make_key(host, seed), num_chains, num_temperatures, progress_bar)
+    snapshots = checked_path(host, path)
     if data is None:
-        return estimate_log_mass([read_without_data(host, model).batch.core], settings)
+        whole = read_without_data(host, model)
+        return estimate_log_mass([whole.batch.core], settings, None, _cores(snapshots, whole))
     evidence = Evidence(Reader(host, model, has_data=True), data)
-    return _log_partition_for(evidence, settings)
+    return _log_partition_for(evidence, settings, _cores(snapshots, evidence.first))
 
 
 def log_likelihood(
@@ -90,6 +97,7 @@ def log_likelihood(
     guide: Guide | None = None,
     num_chains: int | None = None,
     num_temperatures: int | None = None,
+    path: Sequence[Params] | None = None,
     progress_bar: bool = True,
 ) -> Estimate:
     """The mean over rows of log p(v) = −F(v) − log Z, in nats; given the covariates, if any.
@@ -110,6 +118,7 @@ def log_likelihood(
         num_chains: the number of AIS runs, or of draws from the guide. By default 100, but 16 runs
             for each row's posterior.
         num_temperatures: as for `log_partition`; by default 500 for each row's posterior.
+        path: as for `log_partition`.
         progress_bar: whether AIS shows one.
     """
     check_choice("method", method, [*_METHODS, "importance", "variational"])
@@ -126,6 +135,7 @@ def log_likelihood(
     )
     evidence = evidence_for(host, model, data, guide)
     for_log_z.is_exact(evidence.first.batch.core)  # refuses before any work
+    cores = _cores(checked_path(host, path), evidence.first)
     how, batches = (
         _posterior_method(method, model, evidence.first, guide),
         (d.batch for d in evidence),
@@ -137,7 +147,7 @@ def log_likelihood(
     else:
         guided = _variational(guide or MeanFieldGuide._on(host)(model), evidence.first)
         rows = guided_bound(batches, guided, settings(how, rows_key, _NUM_CHAINS, 2))
-    log_z = _log_partition_for(evidence, for_log_z)
+    log_z = _log_partition_for(evidence, for_log_z, cores)
     per_row = rows.per_row - (log_z.value if log_z.per_row is None else log_z.per_row)
     value = float(host.ops.to_numpy(per_row).mean(dtype=np.float64))
     methods = "+".join(dict.fromkeys(x.method for x in (rows, log_z) if x.method != "exact"))
@@ -182,12 +192,21 @@ def _posterior_log_mass(batch: Batch) -> Array:
     return exact.log_mass(batch.posterior)
 
 
-def _log_partition_for(evidence: Evidence, settings: Settings) -> Estimate:
+def _cores(path: Sequence[Params], declaration: Declaration) -> list[Target]:
+    if path and declaration.batch.has_covariates:
+        raise ValueError(
+            "path needs one log Z for all rows, but this model's differs from row to row. Leave "
+            "it out."
+        )
+    return [batch.core for batch in read_along(path, declaration)]
+
+
+def _log_partition_for(evidence: Evidence, settings: Settings, path: list[Target]) -> Estimate:
     first = evidence.first.batch
     if first.has_covariates:
         return estimate_log_mass([_per_row(d) for d in evidence], settings)
     summary = functools.cache(lambda: (first, visible_moments(evidence)))
-    return estimate_log_mass([first.core], settings, summary if first.visible else None)
+    return estimate_log_mass([first.core], settings, summary if first.visible else None, path)
 
 
 def _per_row(declaration: Declaration) -> Target:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ebmppl.arrays import Array, Shape, backend, tree_map
 from ebmppl.density.families import Natural
 from ebmppl.density.links import Link, driven
+from ebmppl.density.statistics import VALUES
 from ebmppl.density.terms import Coupling
 from ebmppl.ppl.recording import Site
 
@@ -64,16 +66,18 @@ def link(site: Site, like: Array, is_layer: bool) -> Link:
 
 def coupling(site: Site, left: str, right: str, like: Array) -> Coupling:
     assert site.pairing is not None
-    weight = backend(like).asarray(site.pairing.weight, like)
-    return Coupling(left, right, weight, strength(site, like), site.pairing.pattern)
+    first, weight, second, pattern = site.pairing
+    weight, statistics = backend(like).asarray(weight, like), (first.statistic, second.statistic)
+    return Coupling(left, right, weight, strength(site, like), pattern, statistics)
 
 
-def field(site: Site, is_on_left: bool, like: Array) -> Array:
-    """The field of a `couple` on one operand, from the value of the other."""
+def field(site: Site, is_on_left: bool, like: Array) -> Natural:
+    """What a `couple` adds to the layer of one operand, from the value of the other."""
     assert site.pairing is not None
-    source, operand = ("y", site.pairing.right) if is_on_left else ("x", site.pairing.left)
-    value = backend(like).asarray(operand.value, like)
-    return coupling(site, "x", "y", like).field_from(source, value)
+    own, other = site.pairing.operands[:: 1 if is_on_left else -1]
+    plain = replace(coupling(site, "x", "y", like), statistics=VALUES)
+    value = backend(like).asarray(other.value, like)
+    return own.statistic.natural(plain.field_from("y" if is_on_left else "x", value))
 
 
 def log_prob(site: Site, like: Array) -> Array:

@@ -60,7 +60,7 @@ def with_guesses(declaration: Declaration) -> Target:
         if layer.family.states is not None or site.about.codec is None or layer.prior is not None:
             continue
         try:
-            draws = host.draw(site.distribution, _NUM_PRIOR_DRAWS)
+            draws = host.draw(host.ops.key(0), site.distribution, _NUM_PRIOR_DRAWS)
         except NotImplementedError:  # an improper prior
             continue
         flat = target.ops.to_numpy(layer.flattened(site.about.codec.from_site(draws)))

@@ -24,7 +24,8 @@ class BlockGibbs(_SweepSampler):
     A conjugate layer x with the bias b and neighbours y is drawn from its own family under the
     field b + Σ weight · y (Geman and Geman 1984), colour by colour if it is coupled to itself. Any
     other discrete site gets a step of `DiscreteLangevin` and one of `GibbsWithGradients`, and the
-    other continuous sites get one of HMC together. `explain` shows which is which.
+    other continuous sites get one of HMC together, on their free energy: the conjugate layers that
+    they are coupled to are summed out meanwhile. `explain` shows which is which.
 
     Args:
         model: a model function. Its clamped sites stay fixed.

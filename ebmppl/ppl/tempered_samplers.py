@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from ebmppl.density.routes import Polyline
 from ebmppl.errors import check_count
 from ebmppl.kernels import parallel_tempering, tempered_transitions
 from ebmppl.kernels.base import PlainKernel
+from ebmppl.kernels.path_tempering import PathTempering
+from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.data import as_numpy
-from ebmppl.ppl.samplers import Sampler, check_invariant
+from ebmppl.ppl.host import Params
+from ebmppl.ppl.paths import checked_path, read_along
+from ebmppl.ppl.samplers import Sampler, inner_kernel
 
 _NUM_REPLICAS = 16
 
@@ -29,6 +35,8 @@ class ParallelTempering(Sampler):
         kernel: the kernel for each replica, such as `BlockGibbs(model)`.
         num_temperatures: the number of replicas, 16 by default. Twice the barrier is about right.
         betas: a fixed ladder instead, rising to 1.
+        path: values of the params, such as `result.snapshots`. The replicas then lie along the
+            straight lines that join them and lead on to the model's own, with β measuring the way.
     """
 
     def __init__(
@@ -37,6 +45,7 @@ class ParallelTempering(Sampler):
         num_temperatures: int | None = None,
         *,
         betas: Sequence[float] | None = None,
+        path: Sequence[Params] | None = None,
     ) -> None:
         inner, ladder = _plain(self, kernel), None if betas is None else _checked_ladder(betas)
         size = _NUM_REPLICAS if ladder is None else len(ladder)
@@ -44,7 +53,21 @@ class ParallelTempering(Sampler):
             size = check_count("num_temperatures", num_temperatures, minimum=2)
         if ladder is not None and size != len(ladder):
             raise ValueError(f"num_temperatures is {size}, but betas has {len(ladder)}. Give one.")
-        super().__init__(kernel._model, parallel_tempering.ParallelTempering(inner, size, ladder))
+        self._path = checked_path(self.host, path)
+        kind = PathTempering if self._path else parallel_tempering.ParallelTempering
+        super().__init__(kernel._model, kind(inner, size, ladder))
+        if self._path:
+            self._why_it_stands_alone = "its path leads to one set of weights. Leave the path out."
+
+    def _specialized(self, declaration: Declaration) -> Declaration:
+        """A weight that is 0 at the end of a path needn't be on the way."""
+        return declaration if self._path else super()._specialized(declaration)
+
+    def _read_data(self, declaration: Declaration) -> Any:
+        if not self._path:
+            return None
+        earlier = [batch.model for batch in read_along(self._path, declaration)]
+        return Polyline.through([*earlier, declaration.target])
 
 
 class TemperedTransitions(Sampler):
@@ -68,13 +91,13 @@ class TemperedTransitions(Sampler):
 
 
 def _plain(outer: Sampler, kernel: Sampler) -> PlainKernel:
-    check_invariant(outer.host, kernel, type(outer).__name__)
-    if not isinstance(kernel._kernel, PlainKernel):
+    inner = inner_kernel(outer.host, kernel, type(outer).__name__)
+    if not isinstance(inner, PlainKernel):
         raise ValueError(
             f"{type(kernel).__name__} is tempered already, so {type(outer).__name__} can't wrap "
             "it. Raise its num_temperatures instead."
         )
-    return kernel._kernel
+    return inner
 
 
 def _checked_ladder(betas: Sequence[float]) -> tuple[float, ...]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ebmppl.arrays import Array, Key, compiled, tree_map
-from ebmppl.density import gaussian
+from ebmppl.density import propriety
 from ebmppl.density.target import Batch, Values
 from ebmppl.objectives.base import Objective
 from ebmppl.posteriors.base import Guided
@@ -48,7 +48,7 @@ class Training:
         gains: dict[str, float],
     ) -> None:
         self.optimizer, self.start = optimizer, start
-        self._reader, self._guide, self._objective = reader, guide, objective
+        self._reader, self._guide, self.objective = reader, guide, objective
         self._preprocess, self._num_rows, self._gains = preprocess, num_rows, gains
         self._host, self._ops = reader.host, reader.host.ops
         self._one_row = as_call(start.probe[:1])
@@ -71,7 +71,7 @@ class Training:
         held = {name: x for name, x in params.items() if name not in self._frozen}
         held |= {name: held[name] / gain for name, gain in self._gains.items()}
         optimizer = self.optimizer.init(held, {name: constraints.get(name) for name in held})
-        chains = self._objective.init(chain_key, declaration.batch)
+        chains = self.objective.init(chain_key, declaration.batch)
         means = {**self.start.visible_means, **self._hidden_means(declaration.batch, params)}
         offsets = Offsets(means, self._mean_fields(params, means))
         return State(key, optimizer, chains, offsets, self._upkeep.no_usage())
@@ -92,7 +92,7 @@ class Training:
 
     def _guided(self, params: Params) -> Guided:
         if self._guide is None:
-            return Guided(self._objective.unguided, {})
+            return Guided(self.objective.unguided, {})
         return Guided(self._guide._inference, self._guide._weights(params))
 
     def _hidden_means(self, batch: Batch, params: Params) -> Values:
@@ -112,7 +112,7 @@ class Training:
         return (
             state._replace(offsets=Offsets(means, shifts)),
             params,
-            gaussian.is_proper(batch.model),
+            propriety.is_proper(batch.model),
         )
 
     def _run(self, state: State, batches: Any, weights: Array, count: Any) -> tuple[State, Array]:
@@ -136,9 +136,7 @@ class Training:
         def loss(held: Params) -> tuple[Array, Any]:
             params = self._declared(self._whole(held), state.offsets)
             declaration, guide = self._declare(params, rows), self._guided(params)
-            per_row, *others = self._objective.step(
-                loss_key, declaration.batch, guide, state.chains
-            )
+            per_row, *others = self.objective.step(loss_key, declaration.batch, guide, state.chains)
             # Every row weighs the same in both phases, whatever the size of its batch.
             return (weights * (per_row - declaration.prior / self._num_rows)).mean(), others
 

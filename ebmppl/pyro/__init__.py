@@ -7,6 +7,7 @@ from ebmppl.ppl import codes as _codes
 from ebmppl.ppl import explain as _explain
 from ebmppl.ppl import fit as _fit
 from ebmppl.ppl import freezing as _freezing
+from ebmppl.ppl import normalizing as _normalizing
 from ebmppl.ppl import pretraining as _pretraining
 from ebmppl.ppl import primitives as _primitives
 from ebmppl.ppl import run_chains as _run_chains
@@ -48,6 +49,7 @@ from ebmppl.pyro.kernels import (
     CustomKernel,
     DenoisingChain,
     DiscreteLangevin,
+    Exchange,
     FastWeights,
     GibbsWithGradients,
     Herding,
@@ -56,9 +58,14 @@ from ebmppl.pyro.kernels import (
 )
 from ebmppl.pyro.objectives import (
     ContrastiveDivergence,
+    DenoisingScoreMatching,
     ExactLikelihood,
     FastPersistentCD,
+    NoiseContrastive,
     PersistentCD,
+    PseudoLikelihood,
+    RatioMatching,
+    ScoreMatching,
     WakeSleep,
 )
 
@@ -66,9 +73,12 @@ couple = _bind(_HOST, _primitives.couple)
 data_plate = _bind(_HOST, _primitives.data_plate)
 reshape = _bind(_HOST, _primitives.reshape)
 transpose = _bind(_HOST, _primitives.transpose)
+square = _bind(_HOST, _primitives.square)
+spike = _bind(_HOST, _primitives.spike)
 clamp = _bind(_HOST, _binding.clamp)
 with_params = _bind(_HOST, _binding.with_params)
 freeze = _bind(_HOST, _freezing.freeze)
+normalized = _bind(_HOST, _normalizing.normalized)
 explain = _bind(_HOST, _explain.explain)
 run_chains = _bind(_HOST, _run_chains.run_chains)
 binarize = _bind(_HOST, _binarize.binarize)
@@ -91,9 +101,11 @@ __all__ = [
     "Convolution",
     "CustomKernel",
     "DenoisingChain",
+    "DenoisingScoreMatching",
     "DiscreteLangevin",
     "EdgeList",
     "ExactLikelihood",
+    "Exchange",
     "FastPersistentCD",
     "FastWeights",
     "GibbsWithGradients",
@@ -105,10 +117,14 @@ __all__ = [
     "LinearProbe",
     "MAPGuide",
     "MeanFieldGuide",
+    "NoiseContrastive",
     "OneHot",
     "PSDGuide",
     "ParallelTempering",
     "PersistentCD",
+    "PseudoLikelihood",
+    "RatioMatching",
+    "ScoreMatching",
     "SpikeAndSlab",
     "Spin",
     "TemperedTransitions",
@@ -127,9 +143,12 @@ __all__ = [
     "log_likelihood",
     "log_partition",
     "models",
+    "normalized",
     "pretrain",
     "reshape",
     "run_chains",
+    "spike",
+    "square",
     "transpose",
     "unit_norm",
     "unroll",

@@ -108,8 +108,8 @@ class PyroHost:
         assert description.declared is not None
         return description.declared.bias.new_ones(()).expand(description.shape)
 
-    def draw(self, distribution: Any, count: int) -> Array:
-        with self.isolated(0):
+    def draw(self, key: Key, distribution: Any, count: int) -> Array:
+        with self.isolated(key):
             return distribution.sample((count,))
 
     def site_value(self, value: Any, description: Description) -> Array:

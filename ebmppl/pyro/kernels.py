@@ -14,7 +14,14 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from ebmppl.arrays import Array, Key
 from ebmppl.density.target import Batch
 from ebmppl.kernels.base import Kernel
-from ebmppl.ppl import denoising_chain, driven_samplers, samplers, sweep_samplers, tempered_samplers
+from ebmppl.ppl import (
+    denoising_chain,
+    driven_samplers,
+    exchange_sampler,
+    samplers,
+    sweep_samplers,
+    tempered_samplers,
+)
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.host import Model
 from ebmppl.pyro.host import HOST
@@ -142,3 +149,7 @@ class Herding(driven_samplers.Herding, PyroSampler):
 
 class DenoisingChain(denoising_chain.DenoisingChain, PyroSampler):
     __doc__ = denoising_chain.DenoisingChain.__doc__
+
+
+class Exchange(exchange_sampler.Exchange, PyroSampler):
+    __doc__ = exchange_sampler.Exchange.__doc__

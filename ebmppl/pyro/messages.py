@@ -70,6 +70,7 @@ def describe(message: Message) -> Description:
         is_normalized=not masks_units and _is_normalized(base),
         drive=base._drive() if declared and type(base) in (LinearNormal, LinearBernoulli) else None,
         prior=None if masks_units else _prior(base, len(outer.batch_shape)),
+        coupled=None if masks_units else _coupled(base, len(outer.batch_shape)),
     )
 
 
@@ -109,6 +110,13 @@ def _declared(fn: Any, num_batch_axes: int) -> Declared | None:
         )
         return Declared(families.OneHot(fn.event_shape[0]), logits)
     return None
+
+
+def _coupled(fn: Any, num_batch_axes: int) -> Declared | None:
+    if type(fn) is not dist.Gamma:
+        return None
+    own = functools.partial(_unexpanded, num_batch_axes)
+    return Declared(families.Gamma(), own(fn.rate), own(fn.concentration))
 
 
 def _prior(fn: Any, num_batch_axes: int) -> priors.Prior | None:

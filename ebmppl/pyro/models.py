@@ -4,12 +4,14 @@ from ebmppl.models import (
     belief,
     boltzmann,
     convolutional,
+    covariance,
     dbm,
     feedforward,
     lattices,
     linear,
     rbm,
     sparse,
+    spike_slab,
 )
 from ebmppl.pyro.host import HOST
 
@@ -23,13 +25,18 @@ __all__ = [
     "ConvolutionalDBN",
     "ConvolutionalRBM",
     "ConvolutionalSparseCoding",
+    "ConvolutionalSpikeSlabRBM",
     "Decoder",
     "FactorAnalysis",
+    "GaussianRBM",
     "Ising",
+    "MeanCovarianceRBM",
+    "MeanProductOfT",
     "Potts",
     "ProbabilisticPCA",
     "SigmoidBeliefNet",
     "SparseCoding",
+    "SpikeSlabRBM",
     "SpikeSlabSparseCoding",
 ]
 
@@ -116,4 +123,29 @@ class Decoder(feedforward.Decoder):
 
 class Classifier(feedforward.Classifier):
     __doc__ = feedforward.Classifier.__doc__
+    host = HOST
+
+
+class GaussianRBM(rbm.GaussianRBM):
+    __doc__ = rbm.GaussianRBM.__doc__
+    host = HOST
+
+
+class SpikeSlabRBM(spike_slab.SpikeSlabRBM):
+    __doc__ = spike_slab.SpikeSlabRBM.__doc__
+    host = HOST
+
+
+class ConvolutionalSpikeSlabRBM(spike_slab.ConvolutionalSpikeSlabRBM):
+    __doc__ = spike_slab.ConvolutionalSpikeSlabRBM.__doc__
+    host = HOST
+
+
+class MeanCovarianceRBM(covariance.MeanCovarianceRBM):
+    __doc__ = covariance.MeanCovarianceRBM.__doc__
+    host = HOST
+
+
+class MeanProductOfT(covariance.MeanProductOfT):
+    __doc__ = covariance.MeanProductOfT.__doc__
     host = HOST

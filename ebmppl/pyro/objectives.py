@@ -8,7 +8,7 @@ import torch
 
 from ebmppl.arrays import Array
 from ebmppl.posteriors.base import Guided
-from ebmppl.ppl import losses
+from ebmppl.ppl import chain_free_losses, contrastive_losses, losses
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.checks import check_data
 from ebmppl.ppl.guide import Guide
@@ -87,16 +87,16 @@ class PyroLoss(losses.Loss):
         return self._spare_guide
 
 
-class ContrastiveDivergence(losses.ContrastiveDivergence, PyroLoss):
-    __doc__ = losses.ContrastiveDivergence.__doc__
+class ContrastiveDivergence(contrastive_losses.ContrastiveDivergence, PyroLoss):
+    __doc__ = contrastive_losses.ContrastiveDivergence.__doc__
 
 
-class PersistentCD(losses.PersistentCD, PyroLoss):
-    __doc__ = losses.PersistentCD.__doc__
+class PersistentCD(contrastive_losses.PersistentCD, PyroLoss):
+    __doc__ = contrastive_losses.PersistentCD.__doc__
 
 
-class FastPersistentCD(losses.FastPersistentCD, PyroLoss):
-    __doc__ = losses.FastPersistentCD.__doc__
+class FastPersistentCD(contrastive_losses.FastPersistentCD, PyroLoss):
+    __doc__ = contrastive_losses.FastPersistentCD.__doc__
 
 
 class ExactLikelihood(losses.ExactLikelihood, PyroLoss):
@@ -105,3 +105,23 @@ class ExactLikelihood(losses.ExactLikelihood, PyroLoss):
 
 class WakeSleep(losses.WakeSleep, PyroLoss):
     __doc__ = losses.WakeSleep.__doc__
+
+
+class PseudoLikelihood(chain_free_losses.PseudoLikelihood, PyroLoss):
+    __doc__ = chain_free_losses.PseudoLikelihood.__doc__
+
+
+class RatioMatching(chain_free_losses.RatioMatching, PyroLoss):
+    __doc__ = chain_free_losses.RatioMatching.__doc__
+
+
+class ScoreMatching(chain_free_losses.ScoreMatching, PyroLoss):
+    __doc__ = chain_free_losses.ScoreMatching.__doc__
+
+
+class DenoisingScoreMatching(chain_free_losses.DenoisingScoreMatching, PyroLoss):
+    __doc__ = chain_free_losses.DenoisingScoreMatching.__doc__
+
+
+class NoiseContrastive(chain_free_losses.NoiseContrastive, PyroLoss):
+    __doc__ = chain_free_losses.NoiseContrastive.__doc__

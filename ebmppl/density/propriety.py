@@ -1,0 +1,115 @@
+"""Whether a target's total mass is finite.
+
+For Normal layers joined by their values the test is exact. Where other units move a precision or a
+rate, it takes the worst that they could do, so it may refuse a proper model but passes no other.
+Nothing can be said of a layer that the remainder touches, so those are passed over.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import replace
+
+from ebmppl.arrays import Array
+from ebmppl.density import gaussian
+from ebmppl.density.statistics import Statistic
+from ebmppl.density.target import Target, total
+from ebmppl.density.terms import Coupling, Layer
+
+_UNBOUNDED, _SMALL = 1e30, 1e-20
+
+
+def at_risk(target: Target) -> tuple[Layer, ...]:
+    """The layers that couplings could leave without a finite mass."""
+    rest = target.remainder
+    opaque = () if rest is None else (*rest.sites, *rest.children)
+    normals = {x.name for x in gaussian.coupled_normals(target)}.difference(opaque)
+    if not any({c.left, c.right} <= normals for c in target.couplings):
+        normals = set()
+    return tuple(
+        x
+        for x in target.layers
+        if x.name in normals
+        or (x.name not in opaque and (x.natural.power is not None or _movers(target, x)))
+    )
+
+
+def is_proper(target: Target) -> Array | bool:
+    layers = [_shielded(target, _at_its_worst(target, x)) for x in at_risk(target)]
+    tests = [(x.natural.linear < 0).all() for x in layers if x.natural.power is not None]
+    if normals := tuple(x for x in layers if x.natural.power is None):
+        bilinear = replace(target, couplings=tuple(c for c in target.couplings if c.is_bilinear))
+        tests.append(gaussian.is_definite(bilinear, normals))
+    return functools.reduce(operator.and_, tests) if tests else True
+
+
+def _movers(target: Target, layer: Layer) -> list[Coupling]:
+    """The couplings that act on a Gamma layer's rate, or on a Normal one's precision."""
+    return [
+        c
+        for c in target.couplings
+        if c.touches(layer.name)
+        and (layer.natural.power is not None or c.statistic(layer.name) is Statistic.SQUARE)
+    ]
+
+
+def _at_its_worst(target: Target, layer: Layer) -> Layer:
+    for coupling in _movers(target, layer):
+        field = _greatest_field(target, coupling, target[coupling.other(layer.name)])
+        layer = layer.plus(coupling.statistic(layer.name).natural(coupling.scaled(field)))
+    return layer
+
+
+def _greatest_field(target: Target, coupling: Coupling, source: Layer) -> Array:
+    """For each unit at the other end, over all the values of `source`."""
+    xp, statistic = target.ops.xp, coupling.statistic(source.name)
+    groups = source.family.grouped(coupling.matrix_from(source.name).mT)
+    if statistic is Statistic.SPIKE:
+        return xp.clip(groups.sum(-1), min=0.0).sum(-1)
+    if source.family.states is not None:
+        states = target.ops.asarray(source.family.states, groups)
+        return xp.max(groups @ states.mT, axis=-1).sum(-1)
+    is_positive = statistic is Statistic.SQUARE or source.natural.power is not None
+    can_grow = (groups > 0 if is_positive else groups != 0).any(-1).any(-1)
+    return _UNBOUNDED * xp.astype(can_grow, groups.dtype)
+
+
+def _shielded(target: Target, layer: Layer) -> Layer:
+    """Credit slabs with the precision Φ that their own spikes give their one continuous neighbour.
+
+    A slab takes ww' from that neighbour's precision, for its weights w times its scale. With
+    t = w'Φ⁻¹w, Φ makes up for the share 1/t of that (Courville, Bergstra and Bengio 2011).
+    """
+    name, xp = layer.name, target.ops.xp
+    real = [
+        c
+        for c in target.couplings
+        if c.touches(name) and target[c.other(name)].family.states is None
+    ]
+    pulls = [c for c in real if c.is_bilinear]
+    gives = [c for c in real if set(c.statistics) == {Statistic.SPIKE, Statistic.SQUARE}]
+    is_alone = len({c.other(name) for c in real}) == 1 and not target.links_from(name)
+    if layer.natural.gate is None or not (pulls and gives and is_alone):
+        return layer
+
+    def summed(couplings: list[Coupling]) -> Array:
+        """Shaped (..., the neighbour's units, pools, slabs)."""
+        each = [
+            (1 if c.strength is None else c.strength[..., None, None])
+            * c.matrix_from(c.other(name))
+            for c in couplings
+        ]
+        return layer.family.grouped(total(each))
+
+    precision = layer.family.grouped(layer.natural.precision)
+    taken, given = summed(pulls) ** 2 / precision[..., None, :, :], -2 * summed(gives)
+    pooled = xp.clip(given.sum(-1)[..., None], min=_SMALL)
+    t = (taken / pooled).sum(-3).sum(-1)
+    by_slab = xp.max((taken / xp.clip(given, min=_SMALL)).sum(-3), axis=-1)
+    t = xp.where((given >= 0).all(-1).all(-2), xp.minimum(t, by_slab), t)
+    left = xp.clip(1 - 1 / xp.clip(t, min=1.0), min=_SMALL)
+    raised = precision / left[..., None]
+    return layer.with_natural(
+        layer.natural._replace(precision=raised.reshape((*raised.shape[:-2], -1)))
+    )

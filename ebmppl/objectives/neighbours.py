@@ -1,0 +1,120 @@
+"""The free energies of rows that differ from the data's in one group of units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.density import exact
+from ebmppl.density.target import Batch
+from ebmppl.density.terms import Layer
+
+_MAX_WRITTEN_OUT = 2**22
+"""A structured weight with more entries is applied to each changed row, and never written out."""
+_CHUNK_VALUES = 2**20
+
+
+class Neighbours:
+    """Of one visible layer. `groups` is always an index shaped (count, *rows), or broadcasts to it.
+
+    Changing one group moves each hidden field by a few rows of the weight, so where the model is
+    all couplings, it is evaluated only once.
+    """
+
+    def __init__(self, batch: Batch, layer: Layer) -> None:
+        model, self._posterior = batch.model, batch.posterior
+        self.layer, self._batch, self._ops = layer, batch, model.ops
+        self._couplings = [
+            c
+            for c in model.couplings
+            if c.touches(layer.name) and c.other(layer.name) in self._posterior.names
+        ]
+        sizes = [math.prod(c.pattern.shape) for c in self._couplings if c.pattern is not None]
+        is_huge = max(sizes, default=0) > _MAX_WRITTEN_OUT
+        self.is_evaluated = is_huge or model.remainder is not None or bool(model.links)
+        if not self.is_evaluated:
+            self._matrices = [c.matrix_from(layer.name) for c in self._couplings]
+            self._natural = model.with_fields(layer, batch.visible).natural
+            self._posterior = replace(self._posterior, offset=self._ops.asarray(0, model.offset))
+        self._log_mass = exact.log_mass(self._posterior)
+
+    @property
+    def cost(self) -> int:
+        """Roughly, the unit evaluations for one change to every row."""
+        each = exact.cost(self._posterior) + self.is_evaluated * self._batch.model.size
+        return math.prod(self._batch.rows) * each
+
+    def random_groups(self, key: Key, count: int) -> Array:
+        """Evenly spaced from a random start for each row, so that all of them are each once."""
+        ops, rows, groups = self._ops, self._batch.rows, self.layer.num_groups
+        steps = self._column(np.arange(count) * groups // count)
+        first = ops.asarray(ops.uniform(key, rows, self._batch.model.offset) * groups, steps)
+        return (first + steps) % groups
+
+    def sum_over_groups(self, term: Callable[[Array], Array]) -> Array:
+        """Σ term(groups) over all of them, for each row, in bounded memory."""
+        ops, count, states = self._ops, self.layer.num_groups, self.layer.family.states
+        assert states is not None
+        length = min(count, max(1, _CHUNK_VALUES // (self.cost * len(states))))
+        ramp = self._column(np.arange(length))
+        if length == count:
+            return term(ramp).sum(0)
+
+        @ops.checkpoint
+        def chunk_sum(chunk: Any) -> Array:
+            groups = chunk * length + ramp
+            return ops.xp.where(groups < count, term(groups % count), 0.0).sum(0)
+
+        zero = ops.asarray(np.zeros(self._batch.rows), self._batch.model.offset)
+        return ops.loop(math.ceil(count / length), lambda i, sums: sums + chunk_sum(i), zero)
+
+    def chosen(self, x: Array, groups: Array) -> Array:
+        """The entries of a figure for each unit, shaped (count, *rows, group_size)."""
+        full = self._ops.xp.broadcast_to(x, (1, *self._batch.rows, self.layer.size))
+        return self._ops.xp.take_along_axis(full, self._units(groups), axis=-1)
+
+    def seen(self, groups: Array) -> Array:
+        return self.chosen(self._batch.visible[self.layer.name], groups)
+
+    def other_states(self, groups: Array) -> Array:
+        """Those of a discrete group, shaped (states − 1, count, *rows, group_size)."""
+        ops, seen = self._ops, self.seen(groups)
+        states = ops.asarray(self.layer.family.states, seen)
+        current = ops.xp.argmin(abs(seen[..., None, :] - states).sum(-1), axis=-1)
+        return states[(current + self._column(np.arange(1, len(states)))[:, None]) % len(states)]
+
+    def log_ratios(self, groups: Array, values: Array) -> Array:
+        """log p̃(changed row) − log p̃(row), for `values` shaped (n, count, *rows, group_size)."""
+        change = self._by_evaluation if self.is_evaluated else self._by_fields
+        return change(groups, values) - self._log_mass
+
+    def _by_fields(self, groups: Array, values: Array) -> Array:
+        name, seen = self.layer.name, self.seen(groups)
+        own = tree_map(lambda x: self.chosen(x, groups), self._natural)
+        gain = (own.unit_scores(values) - own.unit_scores(seen)).sum(-1)
+        changed = replace(self._posterior, offset=gain)
+        for c, matrix in zip(self._couplings, self._matrices, strict=True):
+            step, other = c.statistic(name).of(values) - c.statistic(name).of(seen), c.other(name)
+            field = c.scaled((step[..., None] * matrix[self._units(groups)]).sum(-2))
+            changed = changed.with_layers([changed[other].plus(c.statistic(other).natural(field))])
+        return exact.log_mass(changed)
+
+    def _by_evaluation(self, groups: Array, values: Array) -> Array:
+        layer, batch = self.layer, self._batch
+        places = self._ops.asarray(np.arange(layer.num_groups)[:, None])
+        old = layer.family.grouped(batch.visible[layer.name])
+        new = backend(old).xp.where(places == groups[..., None, None], values[..., None, :], old)
+        changed = batch.visible | {layer.name: new.reshape((*new.shape[:-2], layer.size))}
+        return exact.log_mass(batch.model.given(changed).core())
+
+    def _units(self, groups: Array) -> Array:
+        size = self.layer.family.group_size
+        return groups[..., None] * size + self._ops.asarray(np.arange(size))
+
+    def _column(self, x: np.ndarray) -> Array:
+        return self._ops.asarray(x).reshape((-1, *(1,) * len(self._batch.rows)))

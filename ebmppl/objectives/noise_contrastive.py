@@ -1,0 +1,93 @@
+"""Noise-contrastive estimation (Gutmann and Hyvärinen 2010), as ranking (Ma and Collins 2018)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, Shape, backend
+from ebmppl.density import exact
+from ebmppl.density.families import Natural, Normal
+from ebmppl.density.target import Batch, Target, Values, total
+from ebmppl.density.terms import Layer
+from ebmppl.objectives.base import ChainFree
+
+
+class Noise(Protocol):
+    """A normalized distribution over flat rows of the visible layers."""
+
+    def sample(self, key: Key, batch_shape: Shape) -> Values: ...
+
+    def log_density(self, values: Values) -> Array: ...
+
+
+class ChosenNoise(Protocol):
+    """One that the caller gave."""
+
+    def over(self, batch: Batch) -> Noise:
+        """Raises if it doesn't suit the visible layers."""
+
+
+@dataclass(frozen=True)
+class NoiseContrastive(ChainFree):
+    """Pick each row out from among draws of noise. Log Z cancels, so it needs no parameter."""
+
+    noise: ChosenNoise | None
+    num_samples: int
+
+    def obstacle(self, visible: Layer) -> str | None:
+        if self.noise or visible.family.states is not None or isinstance(visible.family, Normal):
+            return None
+        return "has no default noise for that. Give it one, or use ebm.PersistentCD."
+
+    def loss(self, key: Key, batch: Batch) -> Array:
+        log_mass = exact.log_mass(batch.posterior)
+        if self.noise is not None:
+            return self._against(key, batch, log_mass, self.noise.over(batch))
+        # Noise that was fitted to a row would bias that row's loss. So each half uses the other's.
+        ops = backend(key)
+        is_odd = ops.asarray(np.arange(math.prod(batch.rows)).reshape(batch.rows) % 2 == 1)
+        for_even, for_odd = (
+            self._against(half_key, batch, log_mass, _independent_units(batch, half))
+            for half_key, half in zip(ops.split(key), (is_odd, ~is_odd), strict=True)
+        )
+        return ops.xp.where(is_odd, for_odd, for_even)
+
+    def _against(self, key: Key, batch: Batch, log_mass: Array, noise: Noise) -> Array:
+        ops, draws = backend(key), noise.sample(key, (self.num_samples, *(1,) * len(batch.rows)))
+        rivals = exact.log_mass(batch.model.given(draws).core()) - noise.log_density(draws)
+        return ops.softplus(ops.logsumexp(rivals, 0) - log_mass + noise.log_density(batch.visible))
+
+
+def _independent_units(batch: Batch, is_used: Array) -> Target:
+    """Fitted to some of the rows, of which there may be none."""
+    ops, layers = batch.model.ops, []
+    weights = ops.asarray(is_used, batch.model.offset).reshape((-1,))
+    for name in sorted(batch.visible):
+        layer = batch.model[name]
+        fit = _moments if layer.family.states is None else _frequencies
+        natural = fit(layer, batch.visible[name].reshape((-1, layer.size)), weights)
+        layers.append(Layer(name, layer.family, layer.shape, natural))
+    return Target(tuple(layers), (), -total(layer.log_normalizer() for layer in layers))
+
+
+def _moments(layer: Layer, x: Array, weights: Array) -> Natural:
+    xp = backend(x).xp
+    shares = weights / xp.clip(weights.sum(), min=1.0)
+    mean = shares @ x
+    variance = shares @ (x - mean) ** 2
+    return Normal().natural(mean, xp.sqrt(xp.where(variance > 0, variance, 1.0)))
+
+
+def _frequencies(layer: Layer, x: Array, weights: Array) -> Natural:
+    """Each state counts once more than it was seen, so that none is impossible."""
+    ops, states = backend(x), layer.family.states
+    assert states is not None
+    matches = (layer.family.grouped(x)[..., None, :] == ops.asarray(states, x)).all(-1)
+    counts = (weights[:, None, None] * matches).sum(0)
+    # A state's log count is linear in its units, plus a constant.
+    to_units = np.linalg.pinv(np.c_[states, np.ones(len(states))])[:-1].T
+    return Natural((ops.xp.log1p(counts) @ ops.asarray(to_units, x)).reshape((-1,)))

@@ -1,0 +1,64 @@
+"""Losses on each discrete unit's conditional given the rest of its row."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from ebmppl.arrays import Array, Key, backend
+from ebmppl.density.target import Batch, total
+from ebmppl.density.terms import Layer
+from ebmppl.objectives.base import ChainFree
+from ebmppl.objectives.neighbours import Neighbours
+
+
+@dataclass(frozen=True)
+class OnConditionals(ChainFree):
+    num_units: int | None
+    """How many groups of each layer stand for all of a row's, if not all."""
+
+    @abstractmethod
+    def misfit(self, log_ratios: Array) -> Array:
+        """From the log-odds of a group's other states, along the first axis, against its own."""
+
+    def obstacle(self, visible: Layer) -> str | None:
+        if visible.family.states is not None:
+            return None
+        return (
+            "compares each row with those one flip away, so it needs discrete units. Use "
+            "ebm.ScoreMatching() or ebm.NoiseContrastive()."
+        )
+
+    def loss(self, key: Key, batch: Batch) -> Array:
+        layers = [layer for layer in batch.model.layers if layer.name in batch.visible]
+        pairs = zip(backend(key).split(key, len(layers)), layers, strict=True)
+        return total(self._of_layer(key, Neighbours(batch, layer)) for key, layer in pairs)
+
+    def _of_layer(self, key: Key, near: Neighbours) -> Array:
+        def misfits(groups: Array) -> Array:
+            return self.misfit(near.log_ratios(groups, near.other_states(groups)))
+
+        if self.num_units is None or self.num_units >= near.layer.num_groups:
+            return near.sum_over_groups(misfits)
+        return near.layer.num_groups * misfits(near.random_groups(key, self.num_units)).mean(0)
+
+
+class PseudoLikelihood(OnConditionals):
+    """Besag (1975)."""
+
+    def misfit(self, log_ratios: Array) -> Array:
+        return surprise(log_ratios)
+
+
+class RatioMatching(OnConditionals):
+    """Hyvärinen (2007). It is half the Brier score, which also serves for one-hot groups."""
+
+    def misfit(self, log_ratios: Array) -> Array:
+        others = backend(log_ratios).xp.exp(log_ratios - surprise(log_ratios))
+        return 0.5 * (others.sum(0) ** 2 + (others * others).sum(0))
+
+
+def surprise(log_ratios: Array) -> Array:
+    """−log p(a group's own state)."""
+    ops = backend(log_ratios)
+    return ops.softplus(log_ratios[0] if len(log_ratios) == 1 else ops.logsumexp(log_ratios, 0))

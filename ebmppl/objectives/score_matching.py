@@ -1,0 +1,77 @@
+"""Losses on the score: the gradient of the log density in the visible units."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.density import exact
+from ebmppl.density.families import Normal
+from ebmppl.density.target import Batch, Values, total
+from ebmppl.density.terms import Layer
+from ebmppl.objectives.base import ChainFree
+
+
+class OnScores(ChainFree):
+    def obstacle(self, visible: Layer) -> str | None:
+        if isinstance(visible.family, Normal):
+            return None
+        others = "PersistentCD" if visible.family.states is None else "PseudoLikelihood()"
+        return f"needs a density that is smooth over all real numbers. Use ebm.{others}."
+
+
+@dataclass(frozen=True)
+class ScoreMatching(OnScores):
+    """Hyvärinen (2005). Random probes of the Laplacian are those of Song et al. (2019)."""
+
+    num_probes: int | None
+    is_in_nats = False
+
+    def loss(self, key: Key, batch: Batch) -> Array:
+        probes = self._probes(key, batch)
+        copies = tree_map(lambda probe, x: x + 0 * probe, probes, batch.visible)
+        bends = backend(key).slope(lambda x: _dot(_score(batch, x), probes), copies)
+        laplacian = _dot(bends, probes).sum(0) / (self.num_probes or 1)
+        score = _score(batch, batch.visible)
+        return 0.5 * _dot(score, score) + laplacian
+
+    def _probes(self, key: Key, batch: Batch) -> Values:
+        """Each unit's own direction, or random signs."""
+        ops, like, names = backend(key), batch.model.offset, sorted(batch.visible)
+        ends = np.cumsum([0, *(batch.model[name].size for name in names)]).tolist()
+        if self.num_probes is None:
+            joined = ops.asarray(np.eye(ends[-1]), like)
+            joined = joined.reshape((ends[-1], *(1,) * len(batch.rows), -1))
+        else:
+            shape = (self.num_probes, *batch.rows, ends[-1])
+            joined = 2 * ops.bernoulli(key, ops.asarray(0, like), shape) - 1
+        return {name: joined[..., ends[i] : ends[i + 1]] for i, name in enumerate(names)}
+
+
+@dataclass(frozen=True)
+class DenoisingScoreMatching(OnScores):
+    """Vincent (2011). Each noise vector is used with both signs, which cancels most of its own
+    share in the gradient's variance."""
+
+    noise_scale: float
+
+    def loss(self, key: Key, batch: Batch) -> Array:
+        ops, noise = backend(key), {}
+        names = sorted(batch.visible)
+        for name, layer_key in zip(names, ops.split(key, len(names)), strict=True):
+            x = batch.visible[name]
+            draw = ops.normal(layer_key, tuple(x.shape), x)
+            noise[name] = ops.xp.stack([draw, -draw])
+        noisy = tree_map(lambda x, e: x + self.noise_scale * e, batch.visible, noise)
+        errors = tree_map(lambda s, e: self.noise_scale * s + e, _score(batch, noisy), noise)
+        return 0.5 * _dot(errors, errors).mean(0)
+
+
+def _score(batch: Batch, at: Values) -> Values:
+    return batch.model.ops.slope(lambda x: exact.log_mass(batch.model.given(x).core()), at)
+
+
+def _dot(first: Values, second: Values) -> Array:
+    return total((x * second[name]).sum(-1) for name, x in first.items())

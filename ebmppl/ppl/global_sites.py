@@ -1,0 +1,141 @@
+"""Part a model into the statements that all its rows share, and the rows given those."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Shape, tree_leaves
+from ebmppl.errors import quoted
+from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.binding import check_model
+from ebmppl.ppl.evidence import check_has_visible
+from ebmppl.ppl.host import FROZEN, Host, Message, Model, Params
+from ebmppl.ppl.reader import Call, Reader
+from ebmppl.ppl.recording import Recording
+
+
+@dataclass(frozen=True)
+class Outline:
+    shared: frozenset[str]
+    """The names of the params, and of every statement before the plate of rows."""
+    latents: dict[str, tuple[Shape, Shape]]
+    """The batch and event shapes of the free sites among them."""
+    reader: Reader
+    """Of the rows, with those sites as params."""
+
+
+class _Done(Exception):
+    """Every shared statement has been made. The rest could trip on a batch of their values."""
+
+
+class PartedModel:
+    """Calling it makes only the shared statements, and returns their values."""
+
+    def __init__(self, host: Host, model: Model) -> None:
+        check_model(model)
+        self.host, self.model = host, model
+        self._reader = Reader(host, model, has_data=True)
+        self._outlines: dict[Hashable, Outline] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Params:
+        outline, values = self.outline((args, kwargs)), Params()
+        pending = set(outline.shared)
+
+        def hide(message: Message) -> None:
+            if message.get("name") not in (None, *outline.shared):
+                message["stop"] = True
+
+        def note(message: Message) -> None:
+            pending.discard(name := message.get("name"))
+            if name in outline.latents or message["type"] in ("param", FROZEN):
+                values[name] = message["value"]
+            if not pending:
+                raise _Done
+
+        def noted(*args: Any, **kwargs: Any) -> None:
+            with self.host.intercept(lambda message: None, note):
+                self.model(*args, **kwargs)
+
+        call = self._reader.as_arrays((args, kwargs))
+        with suppress(_Done), self.host.intercept(hide, lambda message: None):
+            Recording(self.host, noted, *call, ignored=outline.shared).run()
+        return values
+
+    def rows(self, call: Call, values: Params) -> Declaration:
+        """At these values of the shared sites and the params."""
+        reader = self.outline(call).reader
+        with self.host.hidden(), self.host.unvalidated():
+            return reader.assemble(reader.record(call, values))
+
+    def outline(self, call: Call) -> Outline:
+        signature = tuple(call[1]), tuple(map(np.shape, tree_leaves(call)))
+        if signature not in self._outlines:
+            with self.host.hidden():
+                self._outlines[signature] = self._outlined(call)
+        return self._outlines[signature]
+
+    def _outlined(self, call: Call) -> Outline:
+        recording = self._reader.record(call)
+        shared = _shared_statements(recording)
+        free = [site for name, site in recording.sites.items() if name in shared and site.is_free]
+        latents = {x.name: (x.about.batch_shape, x.about.event_shape) for x in free}
+        rows = _Rows(self.host, self.model, frozenset(latents), shared & recording.sites.keys())
+        reader = Reader(self.host, rows, has_data=True)
+        declaration = reader.assemble(reader.record(call, {x.name: x.value for x in free}))
+        check_has_visible(declaration)
+        if declaration.row_weight != 1:
+            raise ValueError(
+                "The model subsamples its plate, but a posterior over its weights needs every row. "
+                "Use ebm.data_plate."
+            )
+        reader.check_rows(declaration)
+        return Outline(shared, latents, reader)
+
+
+def _shared_statements(recording: Recording) -> frozenset[str]:
+    sites = recording.sites
+    rowed = [sites[name] for name in recording.pairings] or [
+        x for x in sites.values() if not x.is_free
+    ]
+    plates = {"data"} if recording.has_data_plate else {p for x in rowed for p in x.about.plates}
+    local = [name for name, site in sites.items() if site.about.plates & plates]
+    if not local:
+        raise ValueError(
+            "The model has no plate of rows, which is what tells its layers from the sites that "
+            "they share. Call it with data, and declare the layers inside `with "
+            "ebm.data_plate(...)`. To sample it at given weights, condition it on them and use "
+            "ebm.run_chains."
+        )
+    names = list(recording.messages)
+    before = set(names[: names.index(local[0])]) - plates
+    if late := [name for name in sites if name not in before and name not in local]:
+        raise ValueError(
+            f"The statements {quoted(late)} are outside the plate of rows, but come after it. "
+            "Move them before it if they belong to the prior, and else inside it."
+        )
+    return frozenset(before | recording.params.keys())
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """The model with its shared free sites made frozen params, and the other ones hidden."""
+
+    host: Host
+    model: Model
+    latents: frozenset[str]
+    sites: frozenset[str]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        def recast(message: Message) -> None:
+            if message.get("name") in self.latents:
+                message["type"] = FROZEN
+            elif message.get("name") in self.sites:
+                message["stop"] = True
+
+        with self.host.intercept(recast, lambda message: None):
+            self.model(*args, **kwargs)
