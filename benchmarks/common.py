@@ -74,3 +74,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
+
+
+def with_error(estimate: Any) -> str:
+    return f"{estimate.value:.2f} ± {estimate.stderr:.2f}"

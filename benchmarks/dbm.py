@@ -35,9 +35,7 @@ def train(ebm: ModuleType, mnist: Splits, num_epochs: int, path: Path) -> None:
 def score(ebm: ModuleType, mnist: Splits, model: Any) -> None:
     test = common.binarized(mnist.test)
     found = (ebm.log_likelihood(model, test, method, **QUIET) for method in ("ais", "raise"))
-    common.print_table(
-        ["Method", "Test bound"], ((x.method, f"{x.value:.2f} ± {x.stderr:.2f}") for x in found)
-    )
+    common.print_table(["Method", "Test bound"], ((x.method, common.with_error(x)) for x in found))
 
 
 def classify(ebm: ModuleType, mnist: Splits, model: Any) -> None:

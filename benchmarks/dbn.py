@@ -33,7 +33,7 @@ def main() -> None:
         name: str, seconds: float, model: Any, method: str = "auto", **guide: Any
     ) -> tuple[str, ...]:
         found = ebm.log_likelihood(model, test, method, num_temperatures=5000, **guide, **QUIET)
-        return name, f"{seconds:.0f}", found.method, f"{found.value:.2f} ± {found.stderr:.2f}"
+        return name, f"{seconds:.0f}", found.method, common.with_error(found)
 
     runs = [
         ("its first RBM", first, stack.layers[0].model),

@@ -44,7 +44,7 @@ def score(params: dict, folder: Path) -> str:
     ebm, test = common.host("numpyro"), common.binarized(load_mnist(folder / "mnist.npz").test)
     model = common.bound_rbm(ebm, params)
     found = ebm.log_likelihood(model, test, progress_bar=False)
-    return f"{found.value:.2f} ± {found.stderr:.2f}"
+    return common.with_error(found)
 
 
 def main() -> None:

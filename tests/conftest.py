@@ -1,4 +1,5 @@
 import gc
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -9,6 +10,8 @@ import pytest
 # JAX reads these when it starts. Parallel chains need two devices, and the tests' tiny programs
 # take far longer to optimize than to run.
 FLAGS = " --xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
+if importlib.util.find_spec("jaxlib") and importlib.metadata.version("jaxlib").startswith("0.10."):
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"  # which halves that; an unknown flag is fatal
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + FLAGS
 os.environ.setdefault("MPLBACKEND", "Agg")
 

@@ -68,9 +68,10 @@ def test_the_parzen_example_scores_nine_sets_of_samples(on_pyro, monkeypatch, ca
         ("oriented_filters", "Saved"),
         ("five_inferences", r"(\n\| \w.*\d \|){5}"),
         ("denoise", "denoised, PSNR"),
+        ("natural_patches", r"Held out: -\d"),
     ],
 )
-def test_the_sparse_coding_examples_save_their_pictures(
+def test_the_examples_on_patches_save_their_pictures(
     on_pyro, monkeypatch, capsys, tmp_path, name, printed
 ):
     options = "--host", "pyro", "--epochs", 1, "--patches", 600, "--output", tmp_path

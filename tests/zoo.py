@@ -76,6 +76,12 @@ ALL = GRAPHS | SELF_COUPLED | NON_CONJUGATE
 SUMMABLE = {name: graph for name, graph in ALL.items() if name != "continuous factor"}
 
 
+def driver(host):
+    """Not the test's own, so that a model that uses it pickles. It resets nothing."""
+    kind = importlib.import_module(f"tests.{host}_driver").Driver
+    return kind.__new__(kind)
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """A graph in a host's own syntax. The layers in `visible` are its arguments, in order."""
@@ -85,9 +91,7 @@ class Model:
     visible: str = "v"
 
     def __call__(self, *data):
-        # Not the test's own driver, so that a worker process can unpickle this.
-        driver = importlib.import_module(f"tests.{self.host}_driver").Driver
-        ppl = driver.__new__(driver)
+        ppl = driver(self.host)
         params = {name: ppl.param(name, ppl.array(x)) for name, x in self.graph.params.items()}
         observed, values = dict(zip(self.visible, data, strict=False)), {}
         with ppl.ebm.data_plate(*data):

@@ -93,7 +93,22 @@ def normal(key: Key, shape: Shape, like: Array) -> Array:
 
 
 def gamma(key: Key, concentration: Array) -> Array:
-    return jax.random.gamma(key, concentration, dtype=concentration.dtype)
+    """Marsaglia and Tsang (2000), for the whole array at once. JAX's own takes a draw at a time."""
+    (key, boost_key), shape = split(key), concentration.shape
+    is_small = concentration < 1
+    d = concentration + is_small - 1 / 3
+
+    def propose(carry: tuple[Key, Array]) -> tuple[Key, Array]:
+        key, normal_key, uniform_key = split(carry[0], 3)
+        z = normal(normal_key, shape, d)
+        cube = (1 + z * lax.rsqrt(9 * d)) ** 3
+        bound = 0.5 * z * z + d * (1 - cube + jnp.log(cube))
+        is_taken = (carry[1] < 0) & (jnp.log(uniform(uniform_key, shape, d)) < bound)
+        return key, jnp.where(is_taken, d * cube, carry[1])
+
+    pending = jnp.where((concentration > 0) & jnp.isfinite(d), -1.0, jnp.nan).astype(d.dtype)
+    draws = lax.while_loop(lambda carry: (carry[1] < 0).any(), propose, (key, pending))[1]
+    return jnp.where(is_small, draws * uniform(boost_key, shape, d) ** (1 / concentration), draws)
 
 
 def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
@@ -116,6 +131,10 @@ def convolve(x: Array, filters: Array, stride: int, transposed: bool) -> Array:
 def take(x: Array, index: Any, axis: int = -1) -> Array:
     place = (..., index) if axis == -1 else (*(slice(None),) * axis, index)
     return x.at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def moveaxis(x: Array, source: int, destination: int) -> Array:
+    return jnp.moveaxis(x, source, destination)
 
 
 def sigmoid(x: Array) -> Array:

@@ -78,7 +78,7 @@ def uniform(key: Key, shape: Shape, like: Array) -> Array:
     size = math.prod(shape)
     if size < _BULK or like.dtype != torch.float32 or not like.is_cpu or _IS_MAPPED.get():
         draws = torch.rand(shape, generator=key, dtype=like.dtype, device=key.device)
-        return draws.clamp_(min=torch.finfo(like.dtype).eps / 4).to(like.device)
+        return draws.clamp_min_(torch.finfo(like.dtype).eps / 4).to(like.device)
     words = key.bulk_source.random_raw((size + 1) // 2).view(np.uint32)[:size]
     # 23 random bits under the exponent of 1.0 lie in [1, 2). The shift down leaves half a step,
     # so that p = 0 never fires.
@@ -98,7 +98,8 @@ def gamma(key: Key, concentration: Array) -> Array:
 
 
 def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
-    return uniform(key, shape, logits).lt_(torch.sigmoid(logits))
+    draws, probs = uniform(key, shape, logits), torch.sigmoid(logits)
+    return (draws < probs).to(draws.dtype) if _IS_MAPPED.get() else draws.lt_(probs)
 
 
 def affine(x: Array, matrix: Array, bias: Array) -> Array:
@@ -215,6 +216,10 @@ def each(fn: Callable[[Key, Any], T], key: Key, tree: Any) -> T:
     finally:
         _IS_MAPPED.reset(token)
     return tree_map(lambda _: next(results), outline[0])
+
+
+def moveaxis(x: Array, source: int, destination: int) -> Array:
+    return x.movedim(source, destination)  # its alias in the array API can't be mapped over
 
 
 def vmap(fn: F) -> F:

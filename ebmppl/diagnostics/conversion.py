@@ -49,7 +49,7 @@ def container_of(draws: Any, with_likelihood: bool = False) -> Any:
             f"but the shapes are { {name: x.shape for name, x in posterior.items()} }. From an "
             "MCMC, pass the object itself."
         )
-    kernel = getattr(draws, "sampler", None) or getattr(draws, "kernel", None)
+    kernel = getattr(draws, "kernel", None) or getattr(draws, "sampler", None)
     pointwise = getattr(getattr(kernel, "model", None), "pointwise", None)
     rows = (
         pointwise(posterior, (draws._args, draws._kwargs)) if with_likelihood and pointwise else {}

@@ -113,7 +113,7 @@ class ParallelTempering(Kernel):
         )
         figures = {
             "beta": xp.broadcast_to(betas, (*batch_shape, len(betas))),
-            "swap_rate": xp.moveaxis(rates, 0, -1),
+            "swap_rate": ops.moveaxis(rates, 0, -1),
             "barrier": (1 - rates).sum(0),
             "round_trips": round_trips,
         }

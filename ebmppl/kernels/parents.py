@@ -46,7 +46,7 @@ def redraw_parent(
     first = key, count - 1 if is_reversed else 0, [link.drive(x) for link in links]
     groups = ops.scan(visit, first, count)[1]
     groups = ops.xp.flip(groups, axis=0) if is_reversed else groups
-    return ops.xp.moveaxis(groups, 0, -2).reshape(x.shape)
+    return ops.moveaxis(groups, 0, -2).reshape(x.shape)
 
 
 def _mixed(x: Array, atoms: Array) -> Array:
@@ -61,7 +61,7 @@ def _by_listing(key: Key, group: Layer, children: list[Child], old: Array) -> Ar
         link.log_prob(drive + _mixed(each - old, atoms), link.value)
         for link, drive, atoms in children
     )
-    logits = ops.xp.moveaxis(scores + group.natural.unit_scores(each).sum(-1), 0, -1)
+    logits = ops.moveaxis(scores + group.natural.unit_scores(each).sum(-1), 0, -1)
     return states[choice(key, logits, tuple(logits.shape))[..., 0]]
 
 

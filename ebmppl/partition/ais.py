@@ -20,7 +20,7 @@ from ebmppl.kernels.sweeps import BlockGibbs
 
 _CHUNK_RUNGS = 200
 """Rungs between two reports of progress. Their increments are added up in float64."""
-_PILOT_SWEEPS = 200
+_PILOT_SWEEPS, _PILOT_HMC_SWEEPS = 200, 60
 
 
 class Weights(NamedTuple):
@@ -103,7 +103,8 @@ def pilot(key: Key, target: Target, batch_shape: Shape) -> ChainState:
     """Gibbs chains after a short run."""
     key, start_key = backend(key).split(key)
     state = compiled_start(start_key, target, BlockGibbs(), batch_shape, {})
-    return compiled_advance(key, target, BlockGibbs(), state, _PILOT_SWEEPS, tune=True)[1]
+    count = _PILOT_HMC_SWEEPS if target.needs_hmc else _PILOT_SWEEPS
+    return compiled_advance(key, target, BlockGibbs(), state, count, tune=True)[1]
 
 
 @compiled("batch_shape")

@@ -7,7 +7,8 @@ epoch, so a few rungs do what thousands would have to from independent units.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,70 +16,101 @@ from ebmppl.arrays import Array, Key, backend, compiled, tree_map
 from ebmppl.density.families import Moments
 from ebmppl.density.path import matched_reference
 from ebmppl.density.routes import Polyline
-from ebmppl.density.target import Target
+from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import ChainState, compiled_advance
 from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
 
 _RUNS = (100,)
-_FIRST_SHARE = 0.25
-"""Of the rungs. The first stage is the only one that starts from independent units."""
-_MIN_FIRST_RUNGS, _MIN_RUNGS = 100, 10
+_ANCHOR_SHARE = 0.25
+"""Of the rungs, for a climb from independent units."""
+_MAX_ANCHORS, _MAX_VARIANCE = 3, 0.25**2
+_MIN_ANCHOR_RUNGS, _MIN_RUNGS = 100, 10
+
+
+class _Runs(NamedTuple):
+    target: Target
+    values: Values
+    log_weights: np.ndarray
+    log_z: float = 0.0
+    """This and its variance are what the weights had gathered when they were last evened out."""
+    variance: float = 0.0
+
+    @property
+    def estimate(self) -> Estimate:
+        weights = ais.Weights(self.log_weights)
+        stderr = math.sqrt(self.variance + weights.stderr**2)
+        return Estimate(self.log_z + float(weights.log_mean), stderr, "ais")
 
 
 class Tracker:
-    """`num_rungs` is the budget for all the stages together."""
+    """Spends `num_rungs` in all, and up to half as many again if its error grows.
+
+    Errors add up from stage to stage. When they have, a new set of runs climbs from independent
+    units, and takes over if it does better.
+    """
 
     def __init__(self, key: Key, num_rungs: float, num_stages: int) -> None:
         self._key, self._ops = key, backend(key)
-        first = num_rungs * max(_FIRST_SHARE, 1 / num_stages)
-        self._first_rungs = max(_MIN_FIRST_RUNGS, round(first))
+        first = num_rungs * max(_ANCHOR_SHARE, 1 / num_stages)
+        self._anchor_rungs = max(_MIN_ANCHOR_RUNGS, round(first))
         self._rungs = max(_MIN_RUNGS, round((num_rungs - first) / max(num_stages - 1, 1)))
         self._rng = self._ops.numpy_generator(key)
-        self._log_z = self._variance = 0.0
-        self._log_weights = np.zeros(_RUNS)
-        self.has_started = False
+        self._anchors_left, self._anchored_variance = _MAX_ANCHORS, 0.0
+        self._runs: _Runs | None = None
+        self._scouts: ChainState | None = None
 
-    def start(self, target: Target, moments: Mapping[str, Moments]) -> Estimate:
-        """The first stage, from independent units with the given moments."""
-        self._key, draw_key, pilot_key = self._ops.split(self._key, 3)
-        self._reference = matched_reference(target, moments)
-        self._values = ais.unsummed(target, ais.draw(draw_key, self._reference, _RUNS))
-        self._scouts = ais.pilot(pilot_key, target, _RUNS) if target.non_conjugate else None
-        self.has_started = True
-        return self._reach((target, 0.0), target, self._first_rungs)
-
-    def follow(self, target: Target) -> Estimate:
-        if self._scouts is not None:  # they only keep the step sizes up to date
-            self._key, self._scouts = compiled_advance(
-                self._key, target, BlockGibbs(), self._scouts, _MIN_RUNGS, tune=True
-            )
-        return self._reach((self._last, 1.0), target, self._rungs)
-
-    def _reach(self, origin: tuple[Target, float], target: Target, num_rungs: int) -> Estimate:
-        self._key, key = self._ops.split(self._key)
-        state = ChainState(self._values, {} if self._scouts is None else self._scouts.tuning)
-        route, betas = _leg(self._reference, *origin, target), np.linspace(0, 1, num_rungs + 1)
-        state, gained = ais.climb(key, route, state, betas, _RUNS)
-        self._last, self._values, self._log_weights = (
-            target,
-            state.values,
-            self._log_weights + gained,
+    def update(self, target: Target, moments: Callable[[], Mapping[str, Moments]]) -> Estimate:
+        """Log Z of the next stage. `moments` gives roughly those of its units."""
+        self._tune(target)
+        found = (
+            [] if self._runs is None else [self._climbed(self._resampled(self._runs), 1.0, target)]
         )
-        weights = ais.Weights(self._log_weights)
-        log_z, variance = self._log_z + weights.log_mean, self._variance + weights.stderr**2
-        if weights.effective_size < len(weights.log) / 2:
-            self._resample(np.exp(weights.log - weights.log_mean))
-            self._log_z, self._variance = float(log_z), float(variance)
-        return Estimate(float(log_z), math.sqrt(variance), "ais")
+        limit = _MAX_VARIANCE + 2 * self._anchored_variance
+        if not found or (self._anchors_left and not found[0].estimate.stderr ** 2 <= limit):
+            self._reference, self._anchors_left = (
+                matched_reference(target, moments()),
+                self._anchors_left - 1,
+            )
+            values = ais.unsummed(target, ais.draw(self._next_key(), self._reference, _RUNS))
+            found.append(self._climbed(_Runs(target, values, np.zeros(_RUNS)), 0.0, target))
+            self._anchored_variance = found[-1].estimate.stderr ** 2
+        self._runs = min(reversed(found), key=lambda runs: runs.estimate.stderr)
+        return self._runs.estimate
 
-    def _resample(self, weights: np.ndarray) -> None:
-        """Systematically. The weights have mean 1."""
-        marks = np.arange(len(weights)) + self._rng.random()
-        picks = np.searchsorted(weights.cumsum(), marks).clip(max=len(weights) - 1)
-        self._values = tree_map(lambda x: self._ops.take(x, picks, axis=0), self._values)
-        self._log_weights = np.zeros(_RUNS)
+    def _tune(self, target: Target) -> None:
+        """Chains of their own keep the step sizes up to date."""
+        if self._scouts is not None:
+            settings = BlockGibbs(), self._scouts, _MIN_RUNGS
+            self._scouts = compiled_advance(self._next_key(), target, *settings, tune=True)[1]
+        elif target.non_conjugate:
+            self._scouts = ais.pilot(self._next_key(), target, _RUNS)
+
+    def _climbed(self, runs: _Runs, beta: float, target: Target) -> _Runs:
+        """From `beta` of the way between the reference and the runs' own target."""
+        state = ChainState(runs.values, {} if self._scouts is None else self._scouts.tuning)
+        route = _leg(self._reference, runs.target, beta, target)
+        betas = np.linspace(0, 1, 1 + (self._rungs if beta else self._anchor_rungs))
+        state, gained = ais.climb(self._next_key(), route, state, betas, _RUNS)
+        return runs._replace(
+            target=target, values=state.values, log_weights=runs.log_weights + gained
+        )
+
+    def _resampled(self, runs: _Runs) -> _Runs:
+        """Systematically, if the weights have grown uneven."""
+        weights, count = ais.Weights(runs.log_weights), len(runs.log_weights)
+        if not weights.effective_size < count / 2:
+            return runs
+        ends = np.exp(weights.log - weights.log_mean).cumsum()
+        picks = np.searchsorted(ends, np.arange(count) + self._rng.random()).clip(max=count - 1)
+        values = tree_map(lambda x: self._ops.take(x, picks, axis=0), runs.values)
+        so_far = runs.estimate
+        return _Runs(runs.target, values, np.zeros(_RUNS), so_far.value, so_far.stderr**2)
+
+    def _next_key(self) -> Key:
+        self._key, key = self._ops.split(self._key)
+        return key
 
 
 @compiled()

@@ -103,10 +103,7 @@ class History:
         if (tracker := self._tracker) is None:
             return scores
         core, scores = self._core(params), dict(scores)
-        if tracker.has_started:
-            log_z = tracker.follow(core)
-        else:
-            log_z = tracker.start(core, self._moments(params, core.names))
+        log_z = tracker.update(core, lambda: self._moments(params, core.names))
         take = scores.get if self.headline == "log_mass" else scores.pop
         for prefix in self._datasets:
             scores[prefix + self._tracked] = take(prefix + "log_mass", math.nan) - log_z.value

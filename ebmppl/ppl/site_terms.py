@@ -85,5 +85,8 @@ def log_prob(site: Site, like: Array) -> Array:
     ops, factor = backend(like), strength(site, like)
     term = ops.asarray(site.distribution.log_prob(site.value), like)
     if not site.is_free and site.about.support is not None:
-        term = ops.xp.where(site.about.support.check(site.value), term, -math.inf)
+        inside = site.about.support.check(site.value)
+        for _ in range(len(site.about.event_shape) - site.about.support.event_dim):
+            inside = inside.all(-1)  # Pyro's ImproperUniform checks each unit apart
+        term = ops.xp.where(inside, term, -math.inf)
     return term if factor is None else factor * ops.xp.where(factor == 0, 0.0, term)

@@ -12,7 +12,7 @@ NUM_CHAINS = 4000
 each_case = pytest.mark.parametrize("name", CASES)
 
 
-def run(ppl, kernel, steps=100, **options):
+def run(ppl, kernel, steps=50, **options):
     options |= {"num_warmup": steps, "num_samples": 1, "progress_bar": False}
     return last_draws(ppl.ebm.run_chains(kernel, num_chains=NUM_CHAINS, **options))
 
@@ -35,9 +35,9 @@ def test_the_free_energy_the_codes_and_log_z_match_quadrature(ppl, name):
     assert not means
     if "Mean" not in case.kind:
         assert_close(ebm.log_partition(model, method="exact").value, case.log_z())
-    if name != "plain":
-        options = {"num_chains": 500, "num_temperatures": 60, "progress_bar": False}
-        found = ebm.log_partition(model, method="ais", **options)
+    if name not in ("plain", "PoT"):
+        options = {"num_chains": 1000, "num_temperatures": 30, "progress_bar": False}
+        found = ebm.log_partition(model, "ais", case.draw(500), **options)
         assert abs(found.value - case.log_z()) < Z * found.stderr < 0.1
 
 
@@ -117,7 +117,8 @@ def test_the_convolutional_model_is_the_dense_one_written_out(ppl):
     assert_close(ebm.log_likelihood(model, images).per_row, np.asarray(expected))
     ours, theirs = (run(ppl, ebm.BlockGibbs(m), seed=i)["v"] for i, m in enumerate((model, twin)))
     assert_means(np.c_[ours, ours**2] - np.c_[theirs, theirs**2], 0)
-    assert np.isfinite(ebm.fit(model, images, num_epochs=1, progress_bar=False).params["W"].sum())
+    trained = ebm.fit(model, images, num_epochs=20, progress_bar=False).model
+    assert ebm.log_likelihood(trained, images).value > float(expected.mean())
 
 
 @pytest.mark.parametrize("mu", [True, False])

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, special
+from scipy import integrate, special, stats
 
 from tests import zoo
-from tests.checks import Z, assert_close, last_draws
+from tests.checks import ALPHA, Z, assert_close, last_draws
 
 
 def normal(ppl, size=1, obs=None):
@@ -82,6 +82,17 @@ def test_gamma_precisions_of_a_normal_layer_give_exact_gibbs(ppl):
     found = ppl.ebm.log_partition(model, num_temperatures=100, progress_bar=False)
     assert found.method == "ais"
     assert abs(found.value - np.log(whole * 1.5**2.5 / (2 * np.pi) ** 0.5)) < Z * found.stderr
+
+
+def test_a_gamma_layers_conditional_is_exact_at_any_concentration(ppl):
+    concentrations = np.array([0.2, 1.0, 3.7, 500.0])
+
+    def model():
+        g = ppl.sample("g", ppl.dist.Gamma(ppl.array(concentrations), 1.5).to_event(1))
+        ppl.ebm.couple("field", ppl.array([1.0]), ppl.array(np.ones((1, 4))), g)
+
+    shares = stats.gamma.cdf(draws_of(ppl, model, steps=0)["g"], concentrations, scale=2)
+    assert stats.kstest(shares, "uniform").pvalue.min() > ALPHA
 
 
 def test_a_gamma_layer_may_be_visible_and_is_summed_exactly_beside_a_binary_one(ppl):

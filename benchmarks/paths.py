@@ -1,0 +1,65 @@
+"""A training run's snapshots against the usual ladder, for AIS and for tempering, on NumPyro."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import common
+import numpy as np
+
+import ebmppl
+import ebmppl.numpyro as ebm
+
+QUIET = {"progress_bar": False}
+
+
+def annealing(result: ebmppl.FitResult, rows: np.ndarray) -> Iterator[tuple[object, ...]]:
+    for count, seeds in ((1000, 3), (10_000, 1)):
+        for name, path in (("temperature", None), ("snapshots", result.snapshots)):
+            options = {"num_temperatures": count, "path": path, **QUIET}
+            started = time.perf_counter()
+            found = [
+                ebm.log_partition(result.model, "ais", rows, i, **options) for i in range(seeds)
+            ]
+            seconds = (time.perf_counter() - started) / seeds
+            yield name, count, f"{seconds:.0f}", ", ".join(map(common.with_error, found))
+
+
+def tempering(result: ebmppl.FitResult) -> Iterator[tuple[object, ...]]:
+    gibbs = ebm.BlockGibbs(result.model)
+    kernels: dict[str, tuple[Any, int, int]] = {
+        "Gibbs": (gibbs, 128, 8000),
+        "temperature": (ebm.ParallelTempering(gibbs, 32), 8, 4000),
+        "snapshots": (ebm.ParallelTempering(gibbs, 32, path=result.snapshots), 8, 2000),
+    }
+    for name, (kernel, chains, steps) in kernels.items():
+        options = {"num_warmup": steps // 4, "num_samples": steps, "thinning": 4, **QUIET}
+        draws = ebm.run_chains(kernel, num_chains=chains, **options)
+        report, seconds = ebmppl.diagnose(draws), draws.posterior.attrs["sampling_time"]
+        sizes = np.nanmin(report.ess["slowest projections"]), np.nanmedian(report.ess["h"])
+        stats, ladder = draws.sample_stats, ("", "")
+        if "barrier" in stats:
+            ladder = f"{stats['barrier'].mean():.1f}", int(stats["round_trips"][:, -1].sum())
+        yield name, chains, steps, f"{seconds:.0f}", *(f"{x / seconds:.2f}" for x in sizes), *ladder
+
+
+def main() -> None:
+    warnings.simplefilter("always", ebmppl.EbmpplWarning)
+    images = ebmppl.datasets.load_mnist(
+        common.parser(__doc__).parse_args().data / "mnist.npz"
+    ).train
+    options = {"preprocess": ebm.binarize, "valid": images[-2000:], "num_snapshots": 12, **QUIET}
+    result = ebm.fit(ebm.models.RBM(784, 500), images[:-2000], num_epochs=20, **options)
+    names = "seconds", "valid_log_likelihood", "log_partition", "log_partition_stderr"
+    common.print_table(names, [[f"{result.history[name][-1]:.2f}" for name in names]])
+    rows = common.binarized(images[:5000])
+    common.print_table(["Path", "Rungs", "Seconds", "log Z"], annealing(result, rows))
+    header = ["Path", "Chains", "Steps", "Seconds", "Slowest ESS a second", "Median"]
+    common.print_table([*header, "Barrier", "Round trips"], tempering(result))
+
+
+if __name__ == "__main__":
+    main()
