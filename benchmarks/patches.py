@@ -1,6 +1,6 @@
 """Held-out log-likelihoods of the real-valued models, on whitened 8x8 patches of natural images.
 
-The settings were chosen with `--split valid`. Models are always scored on NumPyro.
+Each trains with the defaults of `fit`, which were checked with `--split valid`. Models are always scored on NumPyro.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from ebmppl.datasets import load_patches, whitener
 SIZE, NUM_TRAIN, NUM_VALID, NUM_TEST = 63, 50_000, 5000, 5000
 # The arguments of each model, and its epochs on NumPyro and on Pyro.
 MODELS = {
-    "GaussianRBM": ((256,), 40, 20),
-    "SpikeSlabRBM": ((128,), 40, 20),
-    "MeanCovarianceRBM": ((64, 128), 10, 2),
-    "MeanProductOfT": ((64, 128), 10, 2),
+    "GaussianRBM": ((256,), 20, 10),
+    "SpikeSlabRBM": ((128,), 20, 10),
+    "MeanCovarianceRBM": ((64, 128), 10, 3),
+    "MeanProductOfT": ((64, 128), 10, 3),
 }
 
 
@@ -43,7 +43,7 @@ def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--host", choices=common.HOSTS, default="numpyro")
     options.add_argument("--split", choices=["valid", "test"], default="test")
-    options.add_argument("--temperatures", type=int, default=3000)
+    options.add_argument("--temperatures", type=int, default=2000)
     options.add_argument("models", nargs="*", default=list(MODELS))
     args = options.parse_args()
     (train, held_out), scorer = whitened(args.split), common.host("numpyro")

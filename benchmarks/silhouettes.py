@@ -1,6 +1,6 @@
 """RBM-500 on the CalTech 101 silhouettes, by every objective that applies.
 
-The settings were chosen with `--split valid`. Models are always scored on NumPyro.
+The weight decay was chosen with `--split valid`. Models are always scored on NumPyro.
 """
 
 from __future__ import annotations
@@ -16,10 +16,21 @@ import numpy as np
 import ebmppl
 
 
-def recipes(ebm: ModuleType, model: Any) -> dict[str, tuple[Any, int, dict[str, Any]]]:
-    """Each objective, its epochs, and any further options of `fit`."""
-    gibbs = ebm.BlockGibbs(model)
-    return {}
+def recipes(ebm: ModuleType, model: Any) -> dict[str, tuple[Any, int]]:
+    """Each objective, and its epochs."""
+    gibbs, decay = ebm.BlockGibbs(model), {"weight_decay": 0.003}
+    return {
+        "PCD-5": (ebm.PersistentCD(gibbs, num_steps=5, **decay), 250),
+        "PCD-1": (ebm.PersistentCD(gibbs, **decay), 100),
+        "PCD-1, no decay": (ebm.PersistentCD(gibbs), 100),
+        "PCD-1, enhanced": (ebm.PersistentCD(gibbs, enhanced_gradient=True, **decay), 100),
+        "FPCD-1": (ebm.FastPersistentCD(gibbs, **decay), 100),
+        "CD-10": (ebm.ContrastiveDivergence(gibbs, 10, **decay), 50),
+        "PL, 16 units": (ebm.PseudoLikelihood(16), 50),
+        "PL, exact": (ebm.PseudoLikelihood(), 3),
+        "RM, 16 units": (ebm.RatioMatching(16), 50),
+        "NCE": (ebm.NoiseContrastive(), 50),
+    }
 
 
 def main() -> None:
@@ -27,7 +38,7 @@ def main() -> None:
     options = common.parser(__doc__)
     options.add_argument("--host", choices=common.HOSTS, default="numpyro")
     options.add_argument("--split", choices=["valid", "test"], default="test")
-    options.add_argument("--temperatures", type=int, default=10_000)
+    options.add_argument("--temperatures", type=int, default=5000)
     options.add_argument("names", nargs="*", help="by default, every row of the table")
     args = options.parse_args()
     with np.load(args.data / "caltech101_silhouettes.npz") as file:
@@ -37,10 +48,8 @@ def main() -> None:
     table = recipes(ebm, model)
 
     def row(name: str) -> tuple[object, ...]:
-        (objective, epochs, more), started = table[name], time.perf_counter()
-        fitted = ebm.fit(
-            model, train, None, objective, None, epochs, **more, seed=0, progress_bar=False
-        )
+        (objective, epochs), started = table[name], time.perf_counter()
+        fitted = ebm.fit(model, train, None, objective, None, epochs, seed=0, progress_bar=False)
         params = {name: np.asarray(x) for name, x in fitted.params.items()}
         seconds, trained = time.perf_counter() - started, common.bound_rbm(scorer, params)
         settings = {"num_temperatures": args.temperatures, "progress_bar": False}

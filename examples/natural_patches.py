@@ -1,4 +1,4 @@
-"""Fit a spike-and-slab RBM to whitened patches of natural images, and watch its likelihood."""
+"""Fit mPoT to whitened patches of natural images, and watch its likelihood."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import ebmppl
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--host", choices=["numpyro", "pyro"], default="numpyro")
-    options.add_argument("--epochs", type=int, default=20)
+    options.add_argument("--epochs", type=int, default=10)
     options.add_argument("--patches", type=int, default=50_000)
     options.add_argument("--output", type=Path, default=Path("output"))
     args = options.parse_args()
@@ -25,12 +25,12 @@ def main() -> None:
     whitener = ebmppl.datasets.whitener(63).fit(patches.train)
     train, test = map(whitener.transform, patches)
 
-    model = ebm.models.SpikeSlabRBM(63, 128)
+    model = ebm.models.MeanProductOfT(63, 64, 128)
     result = ebm.fit(model, train, num_epochs=args.epochs, valid=test, seed=0)
     normal = -0.5 * (test**2 + np.log(2 * np.pi)).sum(1).mean()
     print(f"Held out: {result.history['valid_log_likelihood'][-1]:.1f}; a Normal, {normal:.1f}.")
 
-    in_pixels = whitener[-1].components_.T @ np.asarray(result.params["W"])
+    in_pixels = whitener[-1].components_.T @ np.asarray(result.params["C"])
     ebmppl.plots.filters(in_pixels).savefig(args.output / "natural_patches.png", dpi=90)
     ebmppl.plots.learning_curves(result).savefig(args.output / "natural_patches_curves.png", dpi=90)
 

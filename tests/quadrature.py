@@ -33,7 +33,10 @@ def spike_slab_rbm(p, v):
     if "mu" in p:
         mu, scale, Phi = p["mu"], p["scale"], p["phi"] + R.reshape(len(R), pools, -1).sum(-1)
     else:
-        mu, scale = np.zeros(R.shape[1]), (p["scale"] ** -2 + R.sum(1)) ** -0.5
+        mu, scale = (
+            np.zeros(R.shape[1]),
+            (p["scale"] ** -2 + np.linalg.eigvalsh(p["W"] @ p["W"].T)[-1]) ** -0.5,
+        )
         Phi = np.zeros((len(R), pools))
     terms = stats.norm.logpdf(_SLABS, mu[:, None]) + (v @ p["W"])[..., None] * _SLABS + np.log(0.5)
     slab_mass, slab_mean = _integral(terms, _SLABS)

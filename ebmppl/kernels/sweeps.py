@@ -65,7 +65,7 @@ class Sweep(PlainKernel):
         if continuous:
             exact = [move.site for move in moves if isinstance(move, ExactDraw)]
             summed = _worth_summing(target, continuous, exact)
-            moves = [move for move in moves if move not in map(ExactDraw, summed)]
+            moves = [x for x in moves if not (isinstance(x, ExactDraw) and x.site in summed)]
             moves.append(Hamiltonian(tuple(continuous), summed, self.num_leapfrog_steps))
         return [move.reversed() for move in reversed(moves)] if self.is_reversed else moves
 

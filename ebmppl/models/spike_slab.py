@@ -1,7 +1,7 @@
 """Spike-and-slab RBMs, which no values of their params can make improper.
 
 A slab of scale 1 with the weights w takes ww' from the precision of v, and ww' ⪯ diag(|w| Σ|w|). So
-that much is given back, by the slab's own spike or else at all times.
+its own spike gives that much back. Or v has, at all times, as much as all the slabs could take.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class SpikeSlabRBM(Hosted):
     """The spike-and-slab RBM, in its μ form or its plain one (Courville, Bergstra and Bengio 2011).
 
     log p̃ = log Normal(v; b, scale) + v'Wh − ½ (v²)' Φ spike(h) + log SpikeAndSlab(h; c, mu, 1).
-    Block Gibbs is exact on both sides. With R = |W| Σ|W| for each slab, Φ is phi + R. The slabs'
+    Block Gibbs is exact on both sides. For a slab of weights w, Φ is phi + |w| Σ|w|. The slabs'
     scale is 1, since W carries it. The starting values suit whitened data.
 
     Sites: "v" (num_visible,), and "h" (num_hidden · pool_size,).
@@ -36,7 +36,7 @@ class SpikeSlabRBM(Hosted):
         num_hidden: the number of spikes.
         pool_size: the consecutive slabs that share each spike.
         mu: if False, the plain form, with neither "mu" nor "phi". Then v's own precision is raised
-            by the sum of R over all slabs, which leaves less room for heavy tails.
+            by the square of W's largest singular value, which leaves less room for heavy tails.
     """
 
     num_visible: int
@@ -51,21 +51,22 @@ class SpikeSlabRBM(Hosted):
 
     def __call__(self, v: Array | None = None) -> None:
         host, size, pool = self.host, self.num_visible, self.pool_size
-        W = weight(host, "W", size, self.num_hidden * pool)
+        # In the plain form the likelihood is flat to third order around W = 0.
+        W = weight(host, "W", size, self.num_hidden * pool, scale=0.01 if self.mu else 0.1)
         b, c = bias(host, "b", size), bias(host, "c", self.num_hidden)
-        scale, R = positive(host, "scale", np.full(size, 1.5)), abs(W) * abs(W).sum(0)
+        scale = positive(host, "scale", np.full(size, 1.5))
         if self.mu:
             mu = bias(host, "mu", self.num_hidden * pool)
             phi = positive(host, "phi", np.full((size, self.num_hidden), 1 / self.num_hidden))
         else:
-            mu, scale = 0.0, (scale**-2 + R.sum(1)) ** -0.5
+            mu, scale = 0.0, (scale**-2 + host.ops.xp.linalg.matrix_norm(W, ord=2) ** 2) ** -0.5
         slabs = host.our_dist.SpikeAndSlab(c, mu, 1.0, pool)
         with data_plate(host, v):
             v = host.sample("v", host.dist.Normal(b, scale).to_event(1), obs=v)
             h = host.sample("h", slabs.to_event(len(slabs.batch_shape)))
             couple(host, "vh", v, W, h)
             if self.mu:
-                Phi = host.ops.xp.repeat(phi, pool, axis=1) / pool + R
+                Phi = host.ops.xp.repeat(phi, pool, axis=1) / pool + abs(W) * abs(W).sum(0)
                 couple(host, "precision", square(host, v), -Phi / 2, spike(host, h))
 
 

@@ -69,7 +69,9 @@ def default_objective(start: Start, batch_size: int, has_guide: bool) -> Objecti
     if copies * exact.cost(batch.core) <= _EXACT_BUDGET:
         return ExactLikelihood()
     if not batch.has_covariates:
-        return PersistentCD(BlockGibbs(), num_chains=100, num_steps=1)
+        # Where hidden units set a precision, a sweep changes the chains' scale only a little.
+        is_slow = not all(coupling.is_bilinear for coupling in batch.model.couplings)
+        return PersistentCD(BlockGibbs(), num_chains=100, num_steps=10 if is_slow else 1)
     posterior = batch.posterior
     if not has_guide and (posterior.couplings or posterior.links or posterior.non_conjugate):
         return ExactLikelihood()

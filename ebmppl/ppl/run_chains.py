@@ -102,7 +102,7 @@ def run_chains(
             declaration.to_site,
             bar.update,
         )
-    attrs = {"num_superchains": num_starts} if num_starts < num_chains else {}
+    attrs: dict[str, Any] = {"num_superchains": num_starts} if num_starts < num_chains else {}
     return from_arrays(draws, stats, sampling_time=time.perf_counter() - started, **attrs)
 
 
