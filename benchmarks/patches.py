@@ -1,6 +1,7 @@
 """Held-out log-likelihoods of the real-valued models, on whitened 8x8 patches of natural images.
 
-Each trains with the defaults of `fit`, which were checked with `--split valid`. Models are always scored on NumPyro.
+Each trains with the defaults of `fit`, which were checked with `--split valid`. Models are always
+scored on NumPyro.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ from ebmppl.diagnostics.comparison import compare_runs
 from ebmppl.diagnostics.conversion import to_arviz
 from ebmppl.diagnostics.problems import Problem
 from ebmppl.diagnostics.report import Report, diagnose
-from ebmppl.errors import DivergenceError, EbmpplWarning
+from ebmppl.errors import DivergenceError, EbmpplWarning, FitInterrupted
 from ebmppl.kernels.custom import Transition
 from ebmppl.partition.estimate import Estimate
 from ebmppl.ppl.fit import FitResult
@@ -21,6 +21,7 @@ __all__ = [
     "DivergenceError",
     "EbmpplWarning",
     "Estimate",
+    "FitInterrupted",
     "FitResult",
     "Problem",
     "Report",

@@ -31,6 +31,18 @@ class DivergenceError(FloatingPointError):
         self.result = result
 
 
+class FitInterrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `fit`.
+
+    Attributes:
+        result: a `FitResult` that holds the work done.
+    """
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 def warn(message: str) -> None:
     """Issue an `EbmpplWarning`, attributed to the nearest caller outside this package."""
     frame, level = sys._getframe(), 1

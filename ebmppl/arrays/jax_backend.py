@@ -34,6 +34,26 @@ def to_numpy(x: Array) -> np.ndarray:
     return np.asarray(x)
 
 
+def exactly(x: np.ndarray) -> Array:
+    return jnp.asarray(x)
+
+
+def saved(tree: Any) -> list[Any]:
+    return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)]
+
+
+def restored(like: T, saved: list[Any]) -> T:
+    leaves, structure = jax.tree.flatten(like)
+    return structure.unflatten(
+        jax.random.wrap_key_data(x, impl=jax.random.key_impl(old)) if _is_key(old) else x
+        for old, x in zip(leaves, saved, strict=True)
+    )
+
+
+def _is_key(x: Any) -> bool:
+    return is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def is_array(x: Any) -> bool:
     return isinstance(x, jax.Array)
 
@@ -48,7 +68,7 @@ def key(seed: Any) -> Key:
     if isinstance(seed, jax.Array):
         if seed.dtype == jnp.uint32 and seed.ndim == 1:
             return jax.random.wrap_key_data(seed)
-        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) and seed.ndim == 0:
+        if _is_key(seed) and seed.ndim == 0:
             return seed
     raise TypeError(f"seed must be an integer, one JAX key or None, but it is {seed!r:.60}.")
 

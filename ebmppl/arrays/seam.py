@@ -34,6 +34,15 @@ class Backend(Protocol):
 
     def to_numpy(self, x: Array) -> np.ndarray: ...
 
+    def exactly(self, x: np.ndarray) -> Array:
+        """The same dtype, as far as the host is set to allow it."""
+
+    def saved(self, tree: Any) -> list[Any]:
+        """The leaves of a tree of arrays and keys, in a fixed order, as plain data."""
+
+    def restored(self, like: T, saved: list[Any]) -> T:
+        """The tree that was `saved`, given one of the same structure."""
+
     def is_array(self, x: Any) -> bool: ...
 
     def is_concrete(self, x: Array) -> bool:

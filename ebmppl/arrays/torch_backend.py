@@ -31,6 +31,18 @@ class _Key(torch.Generator):
     def bulk_source(self) -> np.random.BitGenerator:
         return numpy_generator(self).bit_generator
 
+    def saved(self) -> dict[str, Any]:
+        bulk = self.bulk_source.state if "bulk_source" in vars(self) else None
+        return {"torch": self.get_state().numpy(), "bulk": bulk}
+
+    def restored(self, saved: dict[str, Any]) -> _Key:
+        if saved["bulk"] is None:
+            vars(self).pop("bulk_source", None)
+        else:
+            self.bulk_source.state = saved["bulk"]
+        self.set_state(torch.tensor(saved["torch"], device="cpu"))
+        return self
+
 
 def asarray(x: Any, like: Array = None) -> Array:
     if not isinstance(x, torch.Tensor):
@@ -42,6 +54,24 @@ def asarray(x: Any, like: Array = None) -> Array:
 
 def to_numpy(x: Array) -> np.ndarray:
     return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+
+def exactly(x: np.ndarray) -> Array:
+    return torch.tensor(x)
+
+
+def saved(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    tree_map(lambda x: leaves.append(x.saved() if isinstance(x, _Key) else x), tree, sort=True)
+    return leaves
+
+
+def restored(like: T, saved: list[Any]) -> T:
+    """A key is set in place, since every split of it is the same object."""
+    leaves = iter(saved)
+    return tree_map(
+        lambda x: x.restored(next(leaves)) if isinstance(x, _Key) else next(leaves), like, sort=True
+    )
 
 
 def is_array(x: Any) -> bool:

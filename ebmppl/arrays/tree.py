@@ -28,18 +28,24 @@ def on_array_tree(listener: Callable[[type], object]) -> None:
         listener(cls)
 
 
-def tree_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Apply `fn` to the matching leaves of trees of one structure. None is an empty tree."""
+def tree_map(fn: Callable[..., Any], tree: Any, *others: Any, sort: bool = False) -> Any:
+    """Apply `fn` to the matching leaves of trees of one structure. None is an empty tree.
+
+    With `sort`, dicts are visited in the order of their keys.
+    """
     if tree is None:
         return None
     if isinstance(tree, dict):
-        return {k: tree_map(fn, v, *(other[k] for other in others)) for k, v in tree.items()}
+        return {
+            k: tree_map(fn, tree[k], *(other[k] for other in others), sort=sort)
+            for k in (sorted(tree) if sort else tree)
+        }
     if type(tree) in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
-        items = [tree_map(fn, *parts) for parts in zip(tree, *others, strict=True)]
+        items = [tree_map(fn, *parts, sort=sort) for parts in zip(tree, *others, strict=True)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if type(tree) in _array_fields:
         changes = {
-            name: tree_map(fn, *(getattr(t, name) for t in (tree, *others)))
+            name: tree_map(fn, *(getattr(t, name) for t in (tree, *others)), sort=sort)
             for name in _array_fields[type(tree)]
         }
         return dataclasses.replace(tree, **changes)

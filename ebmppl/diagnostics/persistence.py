@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ebmppl.errors import warn
@@ -23,6 +25,12 @@ class ChainWatch:
         self.autocorrelation = np.nan
         self._cure, self._last_step, self._strikes = cure, -_LAG, 0
         self._last: np.ndarray | None = None
+
+    def saved(self) -> tuple[Any, ...]:
+        return float(self.autocorrelation), self._last_step, self._strikes, self._last
+
+    def restore(self, saved: tuple[Any, ...]) -> None:
+        self.autocorrelation, self._last_step, self._strikes, self._last = saved
 
     def is_due(self, step: int) -> bool:
         return step - self._last_step >= _LAG

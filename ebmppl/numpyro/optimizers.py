@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import SVI
 
-from ebmppl.arrays import Array
+from ebmppl.arrays import Array, jax_backend
 from ebmppl.ppl.host import Params, R
 
 
@@ -49,6 +49,12 @@ class NumPyroOptimizer:
 
     def end_epoch(self, loss: float) -> None:
         """NumPyro's schedules count steps by themselves."""
+
+    def saved(self, state: Any) -> Any:
+        return jax_backend.saved(state)
+
+    def restored(self, like: Any, saved: Any) -> Any:
+        return jax_backend.restored(like, saved)
 
     def _constrained(self, free: Params) -> Params:
         return {**free, **{name: t(free[name]) for name, t in self._transforms.items()}}

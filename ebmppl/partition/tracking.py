@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, compiled, tree_map
 from ebmppl.density.families import Moments
-from ebmppl.density.path import matched_reference
+from ebmppl.density.path import matched_reference, own_reference
 from ebmppl.density.routes import Polyline
 from ebmppl.density.target import Target, Values
-from ebmppl.kernels.base import ChainState, compiled_advance
+from ebmppl.kernels.base import ChainState, compiled_advance, compiled_start
 from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
@@ -78,6 +78,28 @@ class Tracker:
             self._anchored_variance = found[-1].estimate.stderr ** 2
         self._runs = min(reversed(found), key=lambda runs: runs.estimate.stderr)
         return self._runs.estimate
+
+    def saved(self) -> dict[str, Any] | None:
+        if self._runs is None:
+            return None
+        arrays, anchors = (
+            self._ops.saved((self._key, self._scouts)),
+            (self._anchors_left, self._anchored_variance),
+        )
+        rng = self._rng.bit_generator.state
+        return {"arrays": arrays, "rng": rng, "anchors": anchors, "runs": tuple(self._runs[1:])}
+
+    def restore(self, saved: dict[str, Any], target: Target) -> None:
+        """`target` is that of the last update. Between two stages, any reference serves."""
+        self._reference, self._runs = own_reference(target), _Runs(target, *saved["runs"])
+        like = (
+            compiled_start(self._key, target, BlockGibbs(), _RUNS, {})
+            if target.non_conjugate
+            else None
+        )
+        self._key, self._scouts = self._ops.restored((self._key, like), saved["arrays"])
+        self._rng.bit_generator.state = saved["rng"]
+        self._anchors_left, self._anchored_variance = saved["anchors"]
 
     def _tune(self, target: Target) -> None:
         """Chains of their own keep the step sizes up to date."""

@@ -122,7 +122,11 @@ class Autoencoder(PointInference):
     def codes(self, batch: Batch, weights: Weights) -> Codes:
         (layer,) = batch.hidden
         if isinstance(self.encoder, str):
-            (link,) = batch.model.links_from(layer.name, batch.visible)
+            (link,) = (
+                x
+                for x in batch.model.links_from(layer.name, batch.visible)
+                if x.child in batch.visible
+            )
             return Codes({layer.name: self.stage(link, weights)(link.value)})
         inputs = visible_inputs(batch)
         codes = self.encoder(weights, inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,12 +40,12 @@ class Batches:
     def per_epoch(self) -> int:
         return math.ceil(len(self.dataset) / self.size)
 
-    def epoch(self, ops: Backend) -> Iterator[tuple[Any, Array, int]]:
+    def epoch(self, ops: Backend, first_step: int) -> Iterator[tuple[Any, Array, int]]:
         """Yield arrays shaped (steps, size, ...), their rows' weights, and how many steps count."""
         batch_bytes = self.size * sum(x[0].nbytes for x in tree_leaves(self.dataset.arrays))
         length = max(1, min(_CHUNK_STEPS, self.per_epoch, _CHUNK_BYTES // batch_bytes))
         order = self.rng.permutation(len(self.dataset))
-        for step in range(0, self.per_epoch, length):
+        for step in range(first_step, self.per_epoch, length):
             places = step * self.size + np.arange(length * self.size).reshape(length, self.size)
             batches = tree_map(ops.asarray, self.dataset[order[places % len(order)]])
             weights = ops.asarray((places < len(order)).astype(float))
@@ -64,76 +64,123 @@ class _Watchdog:
     """Notices a loss that has run away, and holds the last parameters that gave a sound one."""
 
     def __init__(self, params: Params, scale: float, is_in_nats: bool) -> None:
-        self._scale, self._good = scale, (0, params)
+        self.scale, self.good = scale, (0, params)
         self._is_in_nats = is_in_nats
 
     def check(self, step: int, params: Params, is_proper: bool, losses: np.ndarray) -> None:
         """`losses` starts with that of `params`, which are `step` updates old."""
         if not is_proper:
-            raise Runaway(step, "the model can no longer be normalized", *self._good)
+            raise Runaway(step, "the model can no longer be normalized", *self.good)
         if step == 0:
-            self._scale += float(np.nan_to_num(abs(losses[0]), posinf=0))
+            self.scale += float(np.nan_to_num(abs(losses[0]), posinf=0))
         sizes = np.abs(losses) if self._is_in_nats else losses
-        is_sound = np.isfinite(losses) & (sizes <= _RUNAWAY * self._scale)
+        is_sound = np.isfinite(losses) & (sizes <= _RUNAWAY * self.scale)
         if is_sound[0]:
-            self._good = step, params
+            self.good = step, params
         if not is_sound.all():
             first = int(is_sound.argmin())
-            raise Runaway(step + first, f"the loss is {losses[first]:.3g} a row", *self._good)
+            raise Runaway(step + first, f"the loss is {losses[first]:.3g} a row", *self.good)
 
 
-def run_epochs(
-    key: Key,
-    training: Training,
-    batches: Batches,
-    history: History,
-    keeper: Keeper,
-    num_epochs: int,
-    bar: Any,
-    after_epoch: Callable[[int, Params], None],
-) -> tuple[int, Params]:
-    """Train, filling in `history`. Returns the parameters to keep and their step, or raises."""
-    ops, step = backend(key), 0
-    state, params, is_proper = training.initial_state(key), training.start.params, True
-    first_score = history.score(params)[history.headline]
-    scale = training.start.declaration.target.size + abs(first_score)
-    watchdog = _Watchdog(params, scale, training.objective.is_in_nats)
-    keeper.offer(step, params)
-    for epoch in range(1, num_epochs + 1):
-        if epoch <= max(1, _RESEEDING_SHARE * num_epochs):
-            state = training.reseeded(state, params, batches.rng)
-        epoch_start = step, params
-        for rows, weights, count in batches.epoch(ops):
-            state, losses = training.run(state, rows, weights, count)
-            watchdog.check(step, params, bool(is_proper), ops.to_numpy(losses)[:count])
-            state, params, is_proper = training.review(state)
-            step += count
-            history.watch(step, state.chains)
-            keeper.offer(step, params)
-            bar.update(count)
-        scores = history.score(params)
-        watchdog.check(step, params, bool(is_proper), -np.array([scores[history.headline]]))
-        if history.has_collapsed(scores):
-            raise Runaway(step, "a layer of hidden units has saturated", *epoch_start)
-        history.add(scores := history.tracked(params, scores))
-        training.optimizer.end_epoch(-scores[history.headline])
-        shown = {
-            name: f"{x:.2f}"
-            for name, x in scores.items()
-            if name.removeprefix("valid_") == history.best_figure
-        }
-        bar.set_postfix(shown, refresh=False)
-        after_epoch(epoch, params)
-        if keeper.should_stop(step, params, scores.get(f"valid_{history.best_figure}")):
-            break
-    history.warn_of_lost_track()
-    if step >= _STEPS_TO_COME_ALIVE and training.start.learned:
-        history.warn_of_dead_layers()
-    final = keeper.final(step, params)
-    score = history.figures[history.headline][final[0] // batches.per_epoch - 1]
-    if is_far_worse(score, first_score):
-        warn(
-            f"Training made the model worse: its {history.headline} fell from {first_score:.4g} "
-            f"to {score:.4g} a row. Lower the learning rate."
+class Run:
+    """A training run, which can be saved wherever `stages` pauses."""
+
+    def __init__(
+        self, key: Key, training: Training, batches: Batches, history: History, keeper: Keeper
+    ) -> None:
+        self._training, self._batches, self._history, self._keeper = (
+            training,
+            batches,
+            history,
+            keeper,
         )
-    return final
+        self._ops, self._state = backend(key), training.initial_state(key)
+        self.step, self.params, self._is_proper = 0, training.start.params, True
+        self._first_score = self.score(self.params)
+        scale = training.start.declaration.target.size + abs(self._first_score)
+        self._watchdog = _Watchdog(self.params, scale, training.objective.is_in_nats)
+        self._order = batches.rng.bit_generator.state
+        """The generator as it was before it drew this epoch's order of rows."""
+        keeper.offer(0, self.params)
+
+    @property
+    def epochs_done(self) -> int:
+        return self.step // self._batches.per_epoch
+
+    def score(self, params: Params) -> float:
+        return self._history.score(params)[self._history.headline]
+
+    def stages(self, num_epochs: int) -> Iterator[bool]:
+        """Train, and after each chunk of steps yield whether an epoch ended. Raises `Runaway`."""
+        training, batches = self._training, self._batches
+        while self.epochs_done < num_epochs and not self._keeper.is_out_of_patience:
+            done, epoch_start = self.step % batches.per_epoch, (self.step, self.params)
+            if not done and self.epochs_done + 1 <= max(1, _RESEEDING_SHARE * num_epochs):
+                self._state = training.reseeded(self._state, self.params, batches.rng)
+            self._order = batches.rng.bit_generator.state
+            for chunk in batches.epoch(self._ops, done):
+                self._take(*chunk)
+                if self.step % batches.per_epoch:
+                    yield False
+            self._order = batches.rng.bit_generator.state
+            self._end_epoch(epoch_start)
+            yield True
+
+    def finish(self) -> tuple[int, Params]:
+        """The parameters to keep, and their step."""
+        history, (step, params) = self._history, self._keeper.final(self.step, self.params)
+        history.warn_of_lost_track()
+        if self.step >= _STEPS_TO_COME_ALIVE and self._training.start.learned:
+            history.warn_of_dead_layers()
+        score = history.figures[history.headline][step // self._batches.per_epoch - 1]
+        if is_far_worse(score, self._first_score):
+            warn(
+                f"Training made the model worse: its {history.headline} fell from "
+                f"{self._first_score:.4g} to {score:.4g} a row. Lower the learning rate."
+            )
+        return step, params
+
+    def saved(self) -> dict[str, Any]:
+        """All but `params`."""
+        return {
+            "step": self.step,
+            "order": self._order,
+            "state": self._training.saved(self._state),
+            "history": self._history.saved(),
+            "keeper": self._keeper.saved(),
+            "watchdog": (
+                self._watchdog.scale,
+                self._watchdog.good,
+                self._is_proper,
+                self._first_score,
+            ),
+        }
+
+    def restore(self, params: Params, saved: dict[str, Any]) -> None:
+        self.step, self.params = saved["step"], params
+        self._order = self._batches.rng.bit_generator.state = saved["order"]
+        self._history.restore(saved["history"])
+        self._keeper.restore(saved["keeper"])
+        watchdog = self._watchdog
+        watchdog.scale, watchdog.good, self._is_proper, self._first_score = saved["watchdog"]
+        self._state = self._training.restored(self._state, saved["state"])
+
+    def _take(self, rows: Any, weights: Array, count: int) -> None:
+        state, losses = self._training.run(self._state, rows, weights, count)
+        self._check(self._ops.to_numpy(losses)[:count])
+        self._state, self.params, is_proper = self._training.review(state)
+        self.step, self._is_proper = self.step + count, bool(is_proper)
+        self._history.watch(self.step, self._state.chains)
+        self._keeper.offer(self.step, self.params)
+
+    def _end_epoch(self, epoch_start: tuple[int, Params]) -> None:
+        history, scores = self._history, self._history.score(self.params)
+        self._check(-np.array([scores[history.headline]]))
+        if history.has_collapsed(scores):
+            raise Runaway(self.step, "a layer of hidden units has saturated", *epoch_start)
+        history.add(scores := history.tracked(self.params, scores))
+        self._training.optimizer.end_epoch(-scores[history.headline])
+        self._keeper.judge(self.step, self.params, scores.get(f"valid_{history.best_figure}"))
+
+    def _check(self, losses: np.ndarray) -> None:
+        self._watchdog.check(self.step, self.params, self._is_proper, losses)

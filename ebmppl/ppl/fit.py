@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,10 +12,10 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ebmppl.arrays import Key
+from ebmppl.arrays import Key, tree_leaves
 from ebmppl.density.target import Batch
 from ebmppl.diagnostics.persistence import ChainWatch
-from ebmppl.errors import DivergenceError, check_count, check_positive, quoted
+from ebmppl.errors import DivergenceError, FitInterrupted, check_count, check_positive, quoted
 from ebmppl.kernels.base import PlainKernel
 from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.objectives.base import ChainFree, Objective
@@ -24,9 +26,10 @@ from ebmppl.posteriors.predictive import Predictor
 from ebmppl.ppl.atoms import warn_if_unbounded
 from ebmppl.ppl.binarize import Binarizer, binarize
 from ebmppl.ppl.binding import with_params
+from ebmppl.ppl.checkpoints import Checkpoints, deferred_interrupt
 from ebmppl.ppl.data import Dataset
 from ebmppl.ppl.defaults import default_guide, default_objective, default_optimizer
-from ebmppl.ppl.epochs import Batches, Runaway, run_epochs
+from ebmppl.ppl.epochs import Batches, Run, Runaway
 from ebmppl.ppl.evidence import read_rows
 from ebmppl.ppl.guide import Guide, check_guide
 from ebmppl.ppl.history import History
@@ -82,13 +85,14 @@ def fit(
     batch_size: int = 100,
     preprocess: Preprocess | None = None,
     valid: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    callback: Callable[[int, FitResult], object] | None = None,
     *,
     learning_rate: float | None = None,
     center: bool = True,
     patience: int | None = None,
     tracking: float = 0.25,
     num_snapshots: int = 0,
-    callback: Callable[[int, FitResult], object] | None = None,
     seed: Any = None,
     progress_bar: bool = True,
 ) -> FitResult:
@@ -116,6 +120,8 @@ def fit(
         preprocess: `preprocess(key, batch)` runs on every batch, and once on `valid`; `binarize`
             is one. On NumPyro it is compiled with the step, so it must be written in JAX.
         valid: held-out data, scored after each epoch.
+        checkpoint: a folder in which to keep the run's progress. If it holds some, the run goes on
+            from there, exactly as if it had never stopped.
         center: whether to center the updates of layers whose bias is itself a param.
         patience: stop once the most telling figure on `valid` has not risen for this many epochs,
             and return the params of the best epoch.
@@ -128,6 +134,7 @@ def fit(
 
     Raises:
         DivergenceError: if training blows up. Its `result` holds the last good parameters.
+        FitInterrupted: on Ctrl-C, once any checkpoint is written. Its `result` holds the work done.
     """
     num_epochs = check_count("num_epochs", num_epochs)
     batch_size = check_count("batch_size", batch_size)
@@ -141,7 +148,11 @@ def fit(
     if guide is not None:
         check_guide(host, guide)
     descent = _checked_optimizer(host, optimizer, learning_rate)
-    keys = host.ops.split(make_key(host, seed), 7)
+    folder, key = (
+        None if checkpoint is None else Checkpoints(host, checkpoint),
+        make_key(host, seed),
+    )
+    keys = host.ops.split(key if folder is None else folder.first_key(key), 7)
     key, order_key, start_key, valid_key, history_key, guide_key, tracker_key = keys
     reader, dataset = Reader(host, model, has_data=True), Dataset.of(data)
     batches = Batches(dataset, min(batch_size, len(dataset)), host.ops.numpy_generator(order_key))
@@ -183,16 +194,42 @@ def fit(
         trained = None if guide is None else guide._rebound(bound, guide._weights(params))
         return FitResult(dict(params), history.as_arrays(), bound, trained, keeper.snapshots(step))
 
-    def after_epoch(epoch: int, params: Params) -> None:
-        if callback is not None:
-            callback(epoch, result(params))
+    run = Run(key, training, batches, history, keeper)
+    if folder is not None:
+        settings = {
+            "params": {
+                n: [tuple(x.shape) for x in tree_leaves(p)] for n, p in start.params.items()
+            },
+            "learned params": start.learned,
+            "precision": 8 * batch.model.offset.dtype.itemsize,
+            "objective": _described(rule),
+            "guide": _described(inference),
+            "optimizer": learning_rate if optimizer is None else type(optimizer).__name__,
+            "centered biases": start.biases,
+            "rows": [len(rows) for rows in (dataset, *scored.values())],
+            "batch size": batches.size,
+            "seed": seed if isinstance(seed, int) else None,
+            "patience, tracking and snapshots": (patience, tracking, num_snapshots),
+        }
+        folder.resume(run, settings)
 
+    bar = tqdm(total=num_steps, initial=run.step, desc="fit", unit="step", disable=not progress_bar)
     try:
-        with tqdm(total=num_steps, desc="fit", unit="step", disable=not progress_bar) as bar:
-            step, params = run_epochs(
-                key, training, batches, history, keeper, num_epochs, bar, after_epoch
-            )
-            return result(params, step)
+        with bar, deferred_interrupt() as is_interrupted:
+            for is_between_epochs in run.stages(num_epochs):
+                bar.set_postfix(history.latest, refresh=False)
+                bar.update(run.step - bar.n)
+                is_last = run.epochs_done == num_epochs or keeper.is_out_of_patience
+                if is_between_epochs and callback is not None:
+                    callback(run.epochs_done, result(run.params))
+                must_stop = is_interrupted()
+                if folder is not None and (
+                    is_last or must_stop or folder.is_due(is_between_epochs)
+                ):
+                    folder.write(run)
+                if must_stop:
+                    message = f"Stopped after step {run.step}. This error's .result holds the work."
+                    raise FitInterrupted(message, result(run.params))
     except Runaway as stop:
         raise DivergenceError(
             f"Training diverged at step {stop.step}: {stop.finding}. Lower the learning rate, and "
@@ -201,6 +238,13 @@ def fit(
             stop.step,
             result(stop.good_params, stop.good_step),
         ) from None
+    step, params = run.finish()
+    return result(params, step)
+
+
+def _described(settings: object) -> str:
+    """The same in every process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(settings))
 
 
 def _checked_optimizer(host: Host, optimizer: Any, learning_rate: Any) -> Optimizer | None:

@@ -66,6 +66,7 @@ class History:
         self._tracker, self._tracked = tracker if is_trackable else None, inference.figure
         if self._tracker is not None and "log_mass" not in self._names:
             self._names.append("log_mass")
+        self._tracked_params: Params = {}
         self._core = self._ops.jit(lambda params: read(params, datasets[""][:2])[0].core)
         is_deep = any(not c.is_self for c in example.posterior.couplings)
         self._deep = {
@@ -85,6 +86,12 @@ class History:
         """The same, counting one that rests on a tracked log Z."""
         return self.headline if self._tracker is None else self._tracked
 
+    @property
+    def latest(self) -> dict[str, str]:
+        """That figure, for a progress bar."""
+        names = self.best_figure, f"valid_{self.best_figure}"
+        return {name: f"{self.figures[name][-1]:.2f}" for name in names if name in self.figures}
+
     def score(self, params: Params) -> dict[str, float]:
         """Mean nats per row, and a deep model's numbers of dead units."""
         scores: dict[str, float] = defaultdict(float)
@@ -102,7 +109,7 @@ class History:
         """`scores`, with the figures that need log Z. It must be called once for each epoch."""
         if (tracker := self._tracker) is None:
             return scores
-        core, scores = self._core(params), dict(scores)
+        core, scores, self._tracked_params = self._core(params), dict(scores), params
         log_z = tracker.update(core, lambda: self._moments(params, core.names))
         take = scores.get if self.headline == "log_mass" else scores.pop
         for prefix in self._datasets:
@@ -146,6 +153,23 @@ class History:
             scores = {**scores, "chain_autocorrelation": self._chain_watch.autocorrelation}
         for name, value in {**scores, "seconds": time.perf_counter() - self._started}.items():
             self.figures.setdefault(name, []).append(value)
+
+    def saved(self) -> dict[str, Any]:
+        return {
+            "figures": self.figures,
+            "seconds": time.perf_counter() - self._started,
+            "chain_watch": self._chain_watch and self._chain_watch.saved(),
+            "tracker": self._tracker and self._tracker.saved(),
+            "tracked_params": self._tracked_params,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.figures, self._tracked_params = saved["figures"], saved["tracked_params"]
+        self._started = time.perf_counter() - saved["seconds"]
+        if self._chain_watch is not None:
+            self._chain_watch.restore(saved["chain_watch"])
+        if self._tracker is not None and saved["tracker"] is not None:
+            self._tracker.restore(saved["tracker"], self._core(self._tracked_params))
 
     def as_arrays(self) -> dict[str, np.ndarray]:
         return {name: np.array(values) for name, values in self.figures.items()}

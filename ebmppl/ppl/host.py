@@ -125,6 +125,12 @@ class Optimizer(Protocol):
     def end_epoch(self, loss: float) -> None:
         """Tell a scheduler, if this is one, that an epoch has passed."""
 
+    def saved(self, state: Any) -> Any:
+        """All that it carries, as plain data."""
+
+    def restored(self, like: Any, saved: Any) -> Any:
+        """The state that was `saved`, given a fresh one."""
+
 
 class Host(Protocol):
     """One probabilistic programming language. Instances are stateless, and pickle."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from ebmppl.ppl.host import Params
 
@@ -16,6 +17,12 @@ class Keeper:
         self._next_step, self._epochs_since_best = 0.0, 0
         self._best: tuple[float, int, Params] | None = None
 
+    def saved(self) -> tuple[Any, ...]:
+        return self._room, self._snapshots, self._next_step, self._epochs_since_best, self._best
+
+    def restore(self, saved: tuple[Any, ...]) -> None:
+        self._room, self._snapshots, self._next_step, self._epochs_since_best, self._best = saved
+
     def offer(self, step: int, params: Params) -> None:
         if self._room and self._next_step <= step < self._num_steps:
             self._snapshots.append((step, params))
@@ -25,14 +32,16 @@ class Keeper:
     def snapshots(self, before: float = math.inf) -> tuple[Params, ...]:
         return tuple(params for step, params in self._snapshots if step < before)
 
-    def should_stop(self, step: int, params: Params, score: float | None) -> bool:
+    def judge(self, step: int, params: Params, score: float | None) -> None:
         """After an epoch that left `params` with this held-out score."""
-        if self._patience is None or score is None:
-            return False
-        self._epochs_since_best += 1
-        if self._best is None or score > self._best[0]:
-            self._best, self._epochs_since_best = (score, step, params), 0
-        return self._epochs_since_best >= self._patience
+        if self._patience is not None and score is not None:
+            self._epochs_since_best += 1
+            if self._best is None or score > self._best[0]:
+                self._best, self._epochs_since_best = (score, step, params), 0
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self._patience is not None and self._epochs_since_best >= self._patience
 
     def final(self, step: int, params: Params) -> tuple[int, Params]:
         """The best, if there was a choice, and else these."""

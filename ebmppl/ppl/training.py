@@ -76,6 +76,17 @@ class Training:
         offsets = Offsets(means, self._mean_fields(params, means))
         return State(key, optimizer, chains, offsets, self._upkeep.no_usage())
 
+    def saved(self, state: State) -> dict[str, Any]:
+        parts = {n: self._ops.saved(x) for n, x in state._asdict().items() if n != "optimizer"}
+        return parts | {"optimizer": self.optimizer.saved(state.optimizer)}
+
+    def restored(self, like: State, saved: dict[str, Any]) -> State:
+        fresh = like._asdict()
+        optimizer = self.optimizer.restored(fresh.pop("optimizer"), saved["optimizer"])
+        return State(
+            optimizer=optimizer, **{n: self._ops.restored(x, saved[n]) for n, x in fresh.items()}
+        )
+
     def read(self, params: Params, rows: Any) -> tuple[Batch, Guided]:
         return self._declare(params, rows).batch, self._guided(params)
 

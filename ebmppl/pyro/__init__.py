@@ -11,6 +11,7 @@ from ebmppl.ppl import normalizing as _normalizing
 from ebmppl.ppl import pretraining as _pretraining
 from ebmppl.ppl import primitives as _primitives
 from ebmppl.ppl import run_chains as _run_chains
+from ebmppl.ppl import saving as _saving
 from ebmppl.ppl import scoring as _scoring
 from ebmppl.ppl import unrolling as _unrolling
 from ebmppl.ppl.convolution import Convolution
@@ -91,6 +92,8 @@ amortization_gap = _bind(_HOST, _codes.amortization_gap)
 free_energy = _bind(_HOST, _scoring.free_energy)
 log_partition = _bind(_HOST, _scoring.log_partition)
 log_likelihood = _bind(_HOST, _scoring.log_likelihood)
+save = _bind(_HOST, _saving.save)
+load = _bind(_HOST, _saving.load)
 
 __all__ = [
     "MLP",
@@ -140,6 +143,7 @@ __all__ = [
     "fit",
     "free_energy",
     "freeze",
+    "load",
     "log_likelihood",
     "log_partition",
     "models",
@@ -147,6 +151,7 @@ __all__ = [
     "pretrain",
     "reshape",
     "run_chains",
+    "save",
     "spike",
     "square",
     "transpose",

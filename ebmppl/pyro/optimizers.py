@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -46,20 +48,44 @@ class _InPlace(ABC):
         self._leaves[name].data[is_new] = rows[is_new]
         return state
 
+    def saved(self, state: int) -> Any:
+        return {"step": state, "leaves": self._leaves, "memory": self._memory()}
+
+    def restored(self, like: int, saved: Any) -> int:
+        for name, leaf in self._leaves.items():
+            leaf.data.copy_(saved["leaves"][name])
+        self._recall(saved["memory"])
+        return saved["step"]
+
     def _constrained(self) -> Params:
         return {name: t(self._leaves[name]) for name, t in self._transforms.items()}
 
     @abstractmethod
     def _descend(self, step: int) -> None: ...
 
+    @abstractmethod
+    def _memory(self) -> dict[str, Any]:
+        """What it keeps for each param."""
+
+    @abstractmethod
+    def _recall(self, memory: dict[str, Any]) -> None: ...
+
 
 class ScheduledAdam(_InPlace):
     def __init__(self, step_sizes: np.ndarray, momentum: float, epsilon: float) -> None:
         self._step_sizes, self._options = step_sizes, {"betas": (momentum, 0.999), "eps": epsilon}
 
+    @functools.cached_property
+    def _adam(self) -> torch.optim.Adam:
+        return torch.optim.Adam(self._leaves.values(), fused=True, **self._options)  # type: ignore[arg-type]
+
+    def _memory(self) -> dict[str, Any]:
+        return {name: self._adam.state[leaf] for name, leaf in self._leaves.items()}
+
+    def _recall(self, memory: dict[str, Any]) -> None:
+        self._adam.state.update({leaf: memory[name] for name, leaf in self._leaves.items()})
+
     def _descend(self, step: int) -> None:
-        if step == 0:
-            self._adam = torch.optim.Adam(self._leaves.values(), fused=True, **self._options)  # type: ignore[arg-type]
         self._adam.param_groups[0]["lr"] = float(self._step_sizes[step])
         self._adam.step()
 
@@ -76,12 +102,21 @@ class PyroOptimizer(_InPlace):
             )
         self._optim = optimizer
 
+    def _named(self) -> AbstractContextManager[Any]:
+        """Per-param options and states are looked up by the name that the store gives a tensor."""
+        state = {"params": self._leaves, "constraints": self._constraints}
+        return pyro.get_param_store().scope(state)
+
     def _descend(self, step: int) -> None:
-        # Per-param options are looked up by the name that the store gives each tensor.
-        with pyro.get_param_store().scope(
-            {"params": self._leaves, "constraints": self._constraints}
-        ):
+        with self._named():
             self._optim(list(self._leaves.values()))
+
+    def _memory(self) -> dict[str, Any]:
+        with self._named():
+            return {name: x for name, x in self._optim.get_state().items() if name in self._leaves}
+
+    def _recall(self, memory: dict[str, Any]) -> None:
+        self._optim.set_state(memory)
 
     def end_epoch(self, loss: float) -> None:
         if isinstance(self._optim, PyroLRScheduler):

@@ -1,0 +1,115 @@
+"""The file format: a tree of arrays and plain values in one safetensors file. Nothing is pickled.
+
+docs/saving.md describes it. A change to what is written needs a new version, a reader for the old
+one, and a sample under tests/saved/.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ebmppl.arrays import backend
+
+VERSION = 1
+PARTIAL_SUFFIX = ".partial"
+
+
+def write(path: Path, content: Mapping[str, Any]) -> None:
+    """Replace `path` at one stroke, so that a kill or a full disk leaves what was there."""
+    arrays: dict[str, np.ndarray] = {}
+    outline = json.dumps(_encoded(content, "", arrays))
+    data = safetensors.numpy.save(arrays, {"ebmppl_version": str(VERSION), "tree": outline})
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Path, as_hosts: Callable[[np.ndarray], Any]) -> dict[str, Any]:
+    """What was written. The arrays that were a host's go through `as_hosts`."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_version(path, metadata.get("ebmppl_version"))
+            return _decoded(json.loads(metadata["tree"]), file.get_tensor, as_hosts)
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:
+        raise ValueError(
+            f"{path} is cut short, damaged, or no safetensors file: {error}. Restore a copy."
+        ) from error
+
+
+def _check_version(path: Path, version: str | None) -> None:
+    if version is None:
+        raise ValueError(
+            f"{path} is a safetensors file, but ebmppl didn't write it. Read it with "
+            "safetensors.numpy.load_file, and pass its arrays to ebm.with_params."
+        )
+    if version != str(VERSION):
+        raise ValueError(
+            f"{path} has format version {version}, but this ebmppl reads up to version {VERSION}. "
+            "Upgrade ebmppl."
+        )
+
+
+def _encoded(x: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
+    def child(key: Any, value: Any) -> Any:
+        return _encoded(value, f"{place}/{key}".removeprefix("/"), arrays)
+
+    if x is None or isinstance(x, bool | int | str):
+        return x
+    if isinstance(x, float):
+        return {"float": repr(float(x))}  # JSON has no NaN
+    if isinstance(x, Mapping) and all(isinstance(key, str | int) for key in x):
+        return {"dict": [[key, child(key, value)] for key, value in x.items()]}
+    if type(x) in (list, tuple):
+        return {type(x).__name__: [child(i, value) for i, value in enumerate(x)]}
+    is_numpy = isinstance(x, np.ndarray | np.generic)
+    while place in arrays:  # a key may hold a slash itself
+        place += "'"
+    arrays[place] = _plain_array(x, place, is_numpy)
+    return {"numpy" if is_numpy else "array": place}
+
+
+def _plain_array(x: Any, place: str, is_numpy: bool) -> np.ndarray:
+    refusal = f"{place} can't be saved: only real arrays, numbers, dicts, lists and tuples can"
+    try:
+        array = np.asarray(x) if is_numpy else backend(x).to_numpy(x)
+    except TypeError:
+        raise TypeError(f"{refusal}, but it is a {type(x).__name__}.") from None
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise TypeError(f"{refusal}, but its dtype is {array.dtype}.")
+    return np.require(array, array.dtype.newbyteorder("<"), "C")
+
+
+def _decoded(node: Any, fetch: Callable[[str], np.ndarray], as_hosts: Callable[..., Any]) -> Any:
+    def child(node: Any) -> Any:
+        return _decoded(node, fetch, as_hosts)
+
+    if not isinstance(node, dict):
+        return node
+    readers: dict[str, Callable[[Any], Any]] = {
+        "float": float,
+        "dict": lambda pairs: {key: child(value) for key, value in pairs},
+        "list": lambda items: list(map(child, items)),
+        "tuple": lambda items: tuple(map(child, items)),
+        "numpy": fetch,
+        "array": lambda place: as_hosts(fetch(place)),
+    }
+    ((kind, body),) = node.items()
+    return readers[kind](body)
