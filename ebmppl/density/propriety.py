@@ -25,7 +25,8 @@ def at_risk(target: Target) -> tuple[Layer, ...]:
     rest = target.remainder
     opaque = () if rest is None else (*rest.sites, *rest.children)
     normals = {x.name for x in gaussian.coupled_normals(target)}.difference(opaque)
-    if not any({c.left, c.right} <= normals for c in target.couplings):
+    is_joined = any({c.left, c.right} <= normals for c in target.couplings)
+    if not (is_joined or any(_movers(target, target[name]) for name in normals)):
         normals = set()
     return tuple(
         x

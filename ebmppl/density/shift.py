@@ -68,8 +68,7 @@ class Shift(NamedTuple):
 
 def obstacle(target: Target) -> str | None:
     """Why a sampler may not push these weights about, if it may not."""
-    has_rates = any(layer.natural.power is not None for layer in target.layers)
-    if has_rates or not all(coupling.is_bilinear for coupling in target.couplings):
+    if target.has_movable_scales:
         return "pushes weights about freely, which could turn a precision or a Gamma rate negative."
     return None
 

@@ -76,6 +76,12 @@ class Target:
     def needs_hmc(self) -> bool:
         return any(self[name].family.states is None for name in self.non_conjugate)
 
+    @property
+    def has_movable_scales(self) -> bool:
+        """Whether a coupling may act on a precision or a rate, and not only on a mean."""
+        has_rates = any(layer.natural.power is not None for layer in self.layers)
+        return has_rates or not all(coupling.is_bilinear for coupling in self.couplings)
+
     def _is_awkward(self, layer: Layer) -> bool:
         links = self.links_from(layer.name)
         if links and (

@@ -90,7 +90,13 @@ class Exchange(Kernel):
         gain = (gains[0] - gains[1]).sum()
         gain = xp.where(propriety.is_proper(new.model) & xp.isfinite(gain), gain, -np.inf)
         # Covariates make a row resemble its own datum however well the chain mixes.
-        return gain, xp.zeros_like(gain) if new.has_covariates else _correlation(both)
+        signs = [xp.zeros_like(gain) if new.has_covariates else _correlation(both)]
+        for name, (before, after) in both.items():
+            if new.model[name].natural.precision is not None:
+                signs.append(
+                    xp.astype(((before == after) & (after != 0)).any(-1), gain.dtype).mean()
+                )
+        return gain, xp.max(xp.stack(signs), axis=0)
 
 
 def _by_chain(target: Posterior, values: Values) -> Values:

@@ -28,7 +28,7 @@ class State(NamedTuple):
 class FastPersistentCD(PersistentCD):
     """The chains run under extra weights that follow the gradient quickly, and fade quickly."""
 
-    step_size: float
+    step_size: float | None
     decay: float
 
     def check(self, batch: Batch, inference: Inference) -> None:
@@ -56,7 +56,9 @@ class FastPersistentCD(PersistentCD):
             negative = fantasy_log_mass(shifted, chains.values).mean()
             return exact.log_mass(shifted.posterior.given(phase.means)).mean() - negative
 
+        # Every weight adds to a unit's field, so a larger model needs smaller steps.
+        step_size = self.step_size or min(0.05, 2.5 / batch.model.size)
         fast = state.fast.pushed(
-            state.fast.moments(fixed.model, contrast), self.step_size, self.decay
+            state.fast.moments(fixed.model, contrast), step_size, self.decay
         )
         return self._from_chains(batch, phase, chains.values), State(chains, fast)

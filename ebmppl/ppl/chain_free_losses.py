@@ -17,6 +17,7 @@ from ebmppl.ppl.host import Host
 from ebmppl.ppl.losses import Loss
 
 _NUM_TRIAL_DRAWS = 100
+_LANDMARKS = np.array([-1e6, 0, 1e-6, 1e6])
 
 
 class _ChainFree(Loss):
@@ -105,6 +106,8 @@ class _HostNoise:
     host: Host
     distribution: Any
     trial_draws: np.ndarray
+    reaches: np.ndarray
+    """Whether its support holds each of `_LANDMARKS`."""
     layer: Any = None
 
     @classmethod
@@ -114,7 +117,9 @@ class _HostNoise:
                 f"noise must be one of {host.name}'s distributions, but it is {distribution!r:.60}."
             )
         draws = host.draw(host.ops.key(0), distribution, _NUM_TRIAL_DRAWS)
-        return cls(host, distribution, host.ops.to_numpy(draws))
+        rows = (host.ops.asarray(np.full(draws.shape[1:], x)) for x in _LANDMARKS)
+        reaches = np.array([bool(distribution.support.check(row).all()) for row in rows])
+        return cls(host, distribution, host.ops.to_numpy(draws), reaches)
 
     def over(self, batch: Batch) -> _HostNoise:
         layer: Layer = batch.model[next(iter(batch.visible))]
@@ -125,7 +130,8 @@ class _HostNoise:
             )
         is_discrete = layer.family.states is not None
         is_inside = layer.family.contains(layer.flattened(self.trial_draws)).all()
-        if not is_inside or is_discrete != self.distribution.support.is_discrete:
+        covers = is_discrete or self.reaches[layer.family.contains(_LANDMARKS)].all()
+        if not (is_inside and covers) or is_discrete != self.distribution.support.is_discrete:
             raise ValueError(
                 f"The values of site {layer.name!r} are {layer.family.support}, but the noise has "
                 "another support. Give it the same one."

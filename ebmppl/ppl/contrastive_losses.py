@@ -65,7 +65,8 @@ class ContrastiveDivergence(_Contrastive):
         kernel: a kernel such as `BlockGibbs(model)`. It runs on the model being trained.
         num_steps: k.
         enhanced_gradient: whether to use the gradient of Cho, Raiko and Ilin (2011), which is the
-            same whichever state of a unit is called 1. It takes the place of `fit`'s centering.
+            same whichever state of a unit is called 1. It takes the place of `fit`'s centering,
+            and needs plain gradient steps, which `fit` then takes: Adam's would wreck it.
         sparsity_target: the share of the rows for which each hidden unit should be on.
         sparsity_weight: the weight of Σ KL(sparsity_target ‖ that share) in each row's loss.
         weight_decay: the weight of ½ Σ W² in each row's loss, over the couplings between layers.
@@ -129,7 +130,7 @@ class FastPersistentCD(_Contrastive):
 
     Args:
         kernel, num_chains, num_steps: as for `PersistentCD`.
-        step_size: how fast θ follows the gradient.
+        step_size: how fast θ follows the gradient; by default 2.5 / units, and at most 0.05.
         decay: the share of θ that an update keeps.
         enhanced_gradient, sparsity_target, sparsity_weight, weight_decay: as for
             `ContrastiveDivergence`.
@@ -143,7 +144,7 @@ class FastPersistentCD(_Contrastive):
         num_chains: int = 100,
         num_steps: int = 1,
         *,
-        step_size: float = 0.05,
+        step_size: float | None = None,
         decay: float = 0.95,
         enhanced_gradient: bool = False,
         sparsity_target: float | None = None,
@@ -151,7 +152,8 @@ class FastPersistentCD(_Contrastive):
         weight_decay: float = 0.0,
     ) -> None:
         counts = check_count("num_chains", num_chains), check_count("num_steps", num_steps)
-        fast = check_positive("step_size", step_size), check_fraction("decay", decay)
+        step_size = None if step_size is None else check_positive("step_size", step_size)
+        fast = step_size, check_fraction("decay", decay)
         extras = Adjustments(enhanced_gradient, sparsity_target, sparsity_weight, weight_decay)
         rule = fast_persistent_cd.FastPersistentCD(
             self._inner(kernel), *counts, *fast, adjustments=extras

@@ -12,6 +12,7 @@ from ebmppl.density.target import Batch
 from ebmppl.errors import warn
 from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.objectives.base import ChainFree, Objective
+from ebmppl.objectives.contrastive import Contrastive
 from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
 from ebmppl.objectives.exact_likelihood import ExactLikelihood
 from ebmppl.objectives.guide_only import GuideOnly
@@ -37,6 +38,9 @@ _MAX_SPREAD = 100
 _EPSILON, _DEEP_EPSILON, _DEEP_GAIN = 1e-8, 3e-3, 0.2
 """For weights between hidden units. Adam's full steps would grow one strong direction in them, from
 a tiny gradient or from a jolt, and mean field then sticks along it whatever the data."""
+
+_SWAMPING_EPSILON = 1e6
+"""With this ε, and steps as many times larger, Adam is plain gradient descent."""
 
 
 def default_guide(model: Model, start: Start, loss: Loss | None) -> Guide | None:
@@ -114,7 +118,11 @@ def default_optimizer(
     if is_deep:
         gains |= dict.fromkeys(_inner_weights(start), _DEEP_GAIN)
     momentum = 0.0 if isinstance(rule, PersistentCD) else 0.9
-    return recording.host.adam(step_sizes, momentum, _DEEP_EPSILON if is_deep else _EPSILON), gains
+    epsilon = _DEEP_EPSILON if is_deep else _EPSILON
+    if isinstance(rule, Contrastive) and rule.adjustments.enhanced_gradient:
+        # It moves each bias so as to offset its weights' moves. Scaling each entry would undo that.
+        step_sizes, epsilon = step_sizes * _SWAMPING_EPSILON, _SWAMPING_EPSILON
+    return recording.host.adam(step_sizes, momentum, epsilon), gains
 
 
 def _inner_weights(start: Start) -> list[str]:

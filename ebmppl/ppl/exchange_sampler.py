@@ -10,8 +10,8 @@ from ebmppl.kernels import exchange
 from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.checks import check_data
-from ebmppl.ppl.global_sites import PartedModel
 from ebmppl.ppl.host import Model
+from ebmppl.ppl.parted_model import PartedModel
 from ebmppl.ppl.reader import Call, Reader
 from ebmppl.ppl.samplers import Sampler, inner_kernel
 
@@ -27,8 +27,8 @@ class Exchange(Sampler):
     number of steps that grows with the number of weights, so it suits up to some hundreds.
 
     `sample_stats` gains "acceptance_exchange", and "auxiliary_correlation" between the auxiliary
-    rows and their starts, which `diagnose` checks. It says nothing with covariates or with one row.
-    "lp" is the log prior alone.
+    rows and their starts, which `diagnose` checks. With covariates or one row, it shows only
+    real-valued rows that never moved. "lp" is the log prior alone.
 
     Args:
         model: a model function with continuous priors before its plate of rows. Run it on the data.
@@ -44,7 +44,7 @@ class Exchange(Sampler):
         self._parts = PartedModel(self.host, model)
 
     def _reader(self) -> Reader:
-        return Reader(self.host, self._parts, has_data=False)
+        return self._parts.reader()
 
     def _read(self, call: Call) -> Declaration:
         if not self._parts.outline(call).latents:

@@ -231,10 +231,14 @@ def fit(
                     message = f"Stopped after step {run.step}. This error's .result holds the work."
                     raise FitInterrupted(message, result(run.params))
     except Runaway as stop:
+        signs = (
+            " Constrain the sign of a weight on a square or a Gamma layer."
+            * batch.model.has_movable_scales
+        )
         raise DivergenceError(
             f"Training diverged at step {stop.step}: {stop.finding}. Lower the learning rate, and "
-            "standardize real-valued data. This error's .result holds the last good parameters, "
-            f"from step {stop.good_step}.",
+            f"standardize real-valued data.{signs} This error's .result holds the last good "
+            f"parameters, from step {stop.good_step}.",
             stop.step,
             result(stop.good_params, stop.good_step),
         ) from None

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ebmppl.arrays import Shape
+from ebmppl.ppl.global_latents import GLOBAL_LATENT
 from ebmppl.ppl.recording import Recording, Site
-from ebmppl.ppl.roles import GLOBAL_LATENT, Roles
+from ebmppl.ppl.roles import Roles
 
 
 class Layout(NamedTuple):

@@ -63,6 +63,12 @@ class Reader:
         self._needs_integers = True
         return recording
 
+    def for_part(self, part: Model) -> Reader:
+        """A reader, with no data, for a model that runs only some of this one's statements."""
+        reader = Reader(self.host, part, has_data=False)
+        reader._needs_integers = self._needs_integers
+        return reader
+
     def roles(self, recording: Recording) -> Roles:
         signature = (
             len(recording.arrays),

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ebmppl.arrays import Array, tree_leaves, tree_map
 from ebmppl.density.families import Gamma, SpikeAndSlab
 from ebmppl.density.statistics import VALUES
 from ebmppl.ppl import directed
 from ebmppl.ppl.codecs import Index
+from ebmppl.ppl.flows import argument_tags, find_flows, outlive_their_rows
+from ebmppl.ppl.global_latents import GLOBAL_LATENT, find_global_latents
 from ebmppl.ppl.recording import Pairing, Recording, Site
-
-GLOBAL_LATENT = (
-    "Z depends on such a site, and the model's density leaves log Z out, so its draws would not "
-    "be a posterior. Use ebm.normalized(model) under NUTS or SVI, or for a larger model "
-    "ebm.Exchange(model). For a point estimate, make it a param."
-)
 
 
 @dataclass
@@ -60,9 +53,8 @@ def find_roles(recording: Recording, has_data: bool) -> Roles:
     """
     samples = [site for site in recording.sites.values() if not site.about.is_factor]
     observed = [site for site in samples if not site.is_free]
-    arrays = recording.arrays if has_data else []
-    tags = {id(x): f"argument {i}" for i, x in enumerate(arrays)}
-    flows = _flows(recording, tags, samples if has_data else [s for s in samples if s.is_free])
+    tags = argument_tags(recording) if has_data else {}
+    flows = find_flows(recording, tags, samples if has_data else [s for s in samples if s.is_free])
 
     fed = [site for site in observed if flows[f"given {site.name}"] & set(tags.values())]
     visible = (fed or observed) if has_data else []
@@ -91,13 +83,13 @@ def find_roles(recording: Recording, has_data: bool) -> Roles:
             sources = {tag for tag in sources if tag.startswith("site ")}
         for tag in sorted(sources & layer_tags.keys()):
             _note_use(roles, layer_tags[tag], kind, user)
-            if _is_global(recording, recording.sites[layer_tags[tag]], kind, user):
-                reason = f"it shapes {user.name!r} from outside the coupled layers. {GLOBAL_LATENT}"
-                roles.obstacles.setdefault(layer_tags[tag], reason)
             dependents.add(name)
             # An argument can feed a site that comes before its own, and then no order normalizes.
             is_cyclic |= order.index(layer_tags[tag]) >= order.index(name) and tag in tags.values()
         roles.has_covariates |= bool((sources - layer_tags.keys()) & set(tags.values()))
+    for name, shaped in find_global_latents(recording, flows).items():
+        reason = f"it shapes {shaped!r} from outside the layers. {GLOBAL_LATENT}"
+        roles.obstacles.setdefault(name, reason)
     _note_links(roles, recording, dependents)
     _note_dependents(roles, recording, dependents)
     roles.is_directed = not is_cyclic and directed.is_directed(
@@ -105,6 +97,8 @@ def find_roles(recording: Recording, has_data: bool) -> Roles:
     )
     # Rows that the model closes over can't be told from one another's covariates.
     roles.has_covariates |= bool(dependents and visible and not fed)
+    if dependents and fed and not roles.has_covariates:
+        roles.has_covariates = outlive_their_rows(recording, dependents)
     return roles
 
 
@@ -124,48 +118,6 @@ def _pass_on(flows: dict[str, set[str]], recording: Recording, constants: list[S
 
 def _names(sites: list[Site]) -> tuple[str, ...]:
     return tuple(site.name for site in sites)
-
-
-def _flows(recording: Recording, tags: dict[int, str], watched: list[Site]) -> dict[str, set[str]]:
-    """For each array that shapes the density, the tags of the arguments and sites behind it."""
-    host = recording.host
-    inputs = {f"site {site.name}": site.value for site in watched}
-    inputs |= {tags[id(x)]: x for x in recording.arrays if id(x) in tags}
-
-    def rerun(inputs: dict[str, Array]) -> dict[str, list[Array]]:
-        call = recording.args, recording.kwargs
-        args, kwargs = tree_map(lambda x: inputs[tags[id(x)]] if id(x) in tags else x, call)
-        values = {site.name: inputs[f"site {site.name}"] for site in watched}
-        again = Recording(host, recording.model, args, kwargs, recording.values_of_params, values)
-        with host.hidden(), host.isolated(0), host.unvalidated():
-            sites = again.run().sites
-            if list(sites) != list(recording.sites):
-                raise ValueError("The model must declare the same sites each time it runs.")
-            return {
-                f"{kind} {name}": [host.ops.asarray(x) for x in arrays if x is not None]
-                for name, site in sites.items()
-                for kind, arrays in _ingredients(recording, site)
-            }
-
-    return host.dependencies(rerun, inputs)
-
-
-def _ingredients(recording: Recording, site: Site) -> Iterator[tuple[str, list[Array | None]]]:
-    about = site.about
-    yield "strength", [about.strength]
-    if site.pairing is not None:
-        yield "weight", [site.pairing.weight]
-        yield "operand", [x.value for x in site.pairing.operands if x.source is None]
-    elif about.declared is not None:
-        drive = [] if about.drive is None else about.drive[bool(site.parent) : 2]
-        yield "distribution", [*about.declared[1:], *drive]
-    else:
-        yield "prior", tree_leaves(about.prior)
-        yield "distribution", [site.distribution.log_prob(site.value)]
-        if site.is_free and about.codec is not None:
-            yield "support", [recording.host.stand_in(about)]
-    if not about.is_factor:
-        yield "given", [site.given]
 
 
 def _note_family(roles: Roles, site: Site) -> None:
@@ -207,23 +159,6 @@ def _note_use(roles: Roles, layer: str, kind: str, user: Site) -> None:
         roles.non_conjugate.setdefault(layer, f"the coupling {user.name!r} takes a function of it")
     else:
         roles.non_conjugate.setdefault(layer, f"the {noun} {user.name!r} depends on it")
-
-
-def _is_global(recording: Recording, site: Site, kind: str, user: Site) -> bool:
-    """Whether a site is a parameter of an undirected model, and no layer of it.
-
-    A plate around the couplings tells them apart. Without one, it is taken for a parameter if it
-    is coupled to nothing itself, and sets the bias or scale of layers of which some are observed.
-    """
-    plates = frozenset().union(*(recording.sites[n].about.plates for n in recording.pairings))
-    if plates:
-        return not site.about.plates & plates and bool(user.about.plates & plates)
-    coupled = {x.source for p in recording.pairings.values() for x in p.operands if x.source}
-    is_seen = any(
-        not x.is_free or x.partial is not None for x in map(recording.sites.get, coupled) if x
-    )
-    is_scaled = user.pairing is not None and (kind != "operand" or math.prod(site.shape) == 1)
-    return is_seen and site.name not in coupled and (user.name in coupled or is_scaled)
 
 
 def _note_links(roles: Roles, recording: Recording, dependents: set[str]) -> None:

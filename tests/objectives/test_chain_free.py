@@ -225,6 +225,7 @@ def test_a_neural_free_energy_beats_the_best_normal_on_two_clusters(ppl, kind):
 def test_one_that_does_not_apply_says_why_and_names_one_that_does(ppl):
     ebm, models, bits = ppl.ebm, ppl.ebm.models, np.eye(4)
     coins = ppl.dist.Bernoulli(logits=ppl.array(np.zeros(3)))
+    positive = ppl.dist.Exponential(ppl.array(np.ones(3)))
     for model, objective, message in [
         (models.RBM(4, 2), ebm.ScoreMatching(), "'v' is Bernoulli.*smooth.*PseudoLikelihood"),
         (models.RBM(4, 2), ebm.DenoisingScoreMatching(0.1), "PseudoLikelihood"),
@@ -233,6 +234,7 @@ def test_one_that_does_not_apply_says_why_and_names_one_that_does(ppl):
         (models.FactorAnalysis(4, 2), ebm.NoiseContrastive(), "directed.*ExactLikelihood"),
         (models.RBM(4, 2), ebm.NoiseContrastive(coins), r"shape \(3,\).*\(4,\)"),
         (models.GaussianRBM(3, 2), ebm.NoiseContrastive(coins), "another support"),
+        (models.GaussianRBM(3, 2), ebm.NoiseContrastive(positive), "another support"),
     ]:
         with pytest.raises(ValueError, match=message):
             ebm.fit(

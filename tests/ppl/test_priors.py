@@ -193,7 +193,18 @@ def test_what_cannot_be_normalized_is_refused(ppl):
         spins(s)
         ppl.sample("y", ppl.dist.Normal(0.0, 1.0))
 
+    def closed_over(s):
+        with ppl.ebm.data_plate(s):
+            zoo.bernoulli(ppl, "y", [0.0], obs=ppl.array(np.ones((100, 1))))
+            zoo.bernoulli(ppl, "v", [0.0, 0.0], obs=s)
+
+    def masked(v):
+        with ppl.ebm.data_plate(v), ppl.handlers.mask(mask=ppl.array(np.arange(100)) > 0):
+            ppl.sample("v", ppl.dist.Normal(ppl.array(np.zeros(2)), 1.0).to_event(1), obs=v)
+
     for model, data, message in [
+        (closed_over, abs(AGREEING), "'y' is fixed, but not by the model's arguments"),
+        (masked, AGREEING, "masked out in some rows"),
         (ebm.models.RBM(40, 40), np.eye(40), r"2\^40.*Exchange"),
         (spins, None, "no plate of rows"),
         (spins, 2 * AGREEING, "'s' is Spin"),
@@ -205,3 +216,56 @@ def test_what_cannot_be_normalized_is_refused(ppl):
         ebm.run_chains(ebm.Exchange(zoo.model(ppl, zoo.RBM)), ROWS)
     with pytest.raises(ValueError, match="Exchange samples weights"):
         ebm.ParallelTempering(ebm.Exchange(spins))
+
+
+def test_a_figure_for_each_row_may_come_from_a_closure_or_a_shared_site(ppl):
+    rng = np.random.default_rng(0)
+    x, u, s = rng.normal(size=100), rng.normal(size=100), AGREEING
+
+    def model(s):
+        u = ppl.sample("u", ppl.dist.Normal(ppl.array(np.zeros(100)), 1.0).to_event(1))
+        with ppl.ebm.data_plate(s):
+            s = ppl.sample("s", ppl.ebm.Spin(ppl.array(np.zeros(2))).to_event(1), obs=s)
+            ppl.factor("ss", (u + ppl.array(x)) * s[..., 0] * s[..., 1])
+
+    expected = stats.norm.logpdf(u) + (u + x) * s.prod(-1) - np.log(4 * np.cosh(u + x))
+    assert_close(ppl.log_joint(ppl.ebm.normalized(model), {"u": u}, s), expected.sum(), 1e-3)
+    with pytest.raises(ValueError, match="'u' can't be sampled.*normalized"):
+        ppl.ebm.run_chains(ppl.ebm.BlockGibbs(model), s)
+
+
+def test_an_option_that_changes_the_statements_is_honoured(ppl):
+    def model(s, is_penalized):
+        if is_penalized:
+            ppl.factor("penalty", ppl.array(-7.0))
+        TwoSpins(ppl.name)(s)
+
+    whole = ppl.ebm.normalized(model)
+    plain, penalized = (ppl.log_joint(whole, {"J": 0.1}, AGREEING, x) for x in (False, True))
+    assert_close(penalized, plain - 7)
+
+
+def test_exchange_takes_an_integer_covariate_and_sees_real_rows_that_never_move(ppl):
+    def model(v, group):
+        loc = ppl.sample("loc", ppl.dist.Normal(ppl.array(np.zeros(2)), 1e-3).to_event(1))
+        with ppl.ebm.data_plate(v):
+            ppl.sample("v", ppl.dist.StudentT(5.0, loc[group][:, None], 1e-3).to_event(1), obs=v)
+
+    data = np.random.default_rng(0).normal(0, 1e-3, (10, 1)), np.arange(10) % 2
+    kernel = ppl.ebm.Exchange(model, ppl.ebm.BlockGibbs(model, num_leapfrog_steps=1), 1)
+    options = {"num_warmup": 0, "num_samples": 10, "init_values": {"loc": np.zeros(2)}, **QUIET}
+    draws = ppl.ebm.run_chains(kernel, *data, num_chains=4, **options)
+    assert "auxiliary_draws" in [x.kind for x in ebmppl.diagnose(draws).problems]
+
+
+def test_a_bias_behind_a_function_of_an_observed_layer_is_refused(ppl):
+    def model(v):
+        v = ppl.sample(
+            "v",
+            ppl.dist.Normal(ppl.sample("b", ppl.dist.Normal(0.0, 1.0)) + 0 * v, 1.0).to_event(1),
+            obs=v,
+        )
+        ppl.ebm.couple("vg", v**2, -ppl.array(np.eye(2)), zoo.bernoulli(ppl, "g", np.zeros(2)))
+
+    with pytest.raises(ValueError, match="'b' can't be sampled.*normalized"):
+        ppl.ebm.run_chains(ppl.ebm.BlockGibbs(model), np.ones(2))

@@ -27,7 +27,7 @@ def prior_over_a_weight(ppl):
     rbm_body(ppl, W=ppl.sample("W", ppl.dist.Normal(0.0, 1.0).expand([3, 2]).to_event(2)))
 
 
-@refused("'b' is not inside a plate.*leaves log Z out")
+@refused("'b' can't be sampled.*leaves log Z out")
 def bias_shared_by_the_rows(ppl):
     b = ppl.sample("b", ppl.dist.Normal(ppl.array(np.zeros(3)), 1.0).to_event(1))
     with ppl.plate("rows", 3):

@@ -147,3 +147,15 @@ def test_what_cannot_keep_a_precision_positive_refuses(ppl):
     gammas = ebm.models.MeanProductOfT(2, 0, 2)
     with pytest.raises(ValueError, match="'g' is Gamma"):
         ebm.fit(gammas, data, ebm.MeanFieldGuide(gammas))
+
+
+@pytest.mark.parametrize(("site", "weight"), [("v", 1.0), ("x", 0.25)])
+def test_a_link_doesnt_hide_a_negative_precision(ppl, site, weight):
+    def model():
+        values = {"v": normal(ppl)}
+        values["x"] = ppl.sample("x", ppl.ebm.LinearNormal(values["v"], ppl.array([[3.0]]), 1.0))
+        gate = zoo.bernoulli(ppl, "s", [0.0])
+        ppl.ebm.couple("p", ppl.ebm.square(values[site]), ppl.array([[weight]]), gate)
+
+    with pytest.raises(ValueError, match="can't be normalized"):
+        ppl.ebm.log_partition(model)

@@ -7,9 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from ebmppl.arrays import Shape, tree_leaves
+from ebmppl.arrays import Shape, tree_map
 from ebmppl.errors import quoted
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.binding import check_model
@@ -66,6 +64,10 @@ class PartedModel:
             Recording(self.host, noted, *call, ignored=outline.shared).run()
         return values
 
+    def reader(self) -> Reader:
+        """Of the shared statements. It converts arguments as the whole model needs them."""
+        return self._reader.for_part(self)
+
     def rows(self, call: Call, values: Params) -> Declaration:
         """At these values of the shared sites and the params."""
         reader = self.outline(call).reader
@@ -73,7 +75,7 @@ class PartedModel:
             return reader.assemble(reader.record(call, values))
 
     def outline(self, call: Call) -> Outline:
-        signature = tuple(call[1]), tuple(map(np.shape, tree_leaves(call)))
+        signature = repr(tree_map(lambda x: getattr(x, "shape", x), call))
         if signature not in self._outlines:
             with self.host.hidden():
                 self._outlines[signature] = self._outlined(call)
@@ -87,7 +89,7 @@ class PartedModel:
         rows = _Rows(self.host, self.model, frozenset(latents), shared & recording.sites.keys())
         reader = Reader(self.host, rows, has_data=True)
         declaration = reader.assemble(reader.record(call, {x.name: x.value for x in free}))
-        check_has_visible(declaration)
+        _check_observations(declaration)
         if declaration.row_weight != 1:
             raise ValueError(
                 "The model subsamples its plate, but a posterior over its weights needs every row. "
@@ -95,6 +97,25 @@ class PartedModel:
             )
         reader.check_rows(declaration)
         return Outline(shared, latents, reader)
+
+
+def _check_observations(declaration: Declaration) -> None:
+    check_has_visible(declaration)
+    ops = declaration.target.ops
+    for name, site in declaration.recording.sites.items():
+        is_fixed = site.partial is not None or not (site.is_free or site.about.is_factor)
+        if is_fixed and name not in declaration.batch.visible:
+            raise ValueError(
+                f"Site {name!r} is fixed, but not by the model's arguments, so it would be left "
+                "out of the likelihood. Pass its values whole, as an argument, and on to obs=."
+            )
+        family, strength = site.about.family, site.about.strength
+        is_real = family is not None and family.states is None
+        if is_real and strength is not None and ops.is_concrete(strength) and not strength.all():
+            raise ValueError(
+                f"Site {name!r} is continuous and masked out in some rows, which then have no "
+                "finite Z. Leave those rows out."
+            )
 
 
 def _shared_statements(recording: Recording) -> frozenset[str]:
