@@ -1,4 +1,4 @@
-"""How well `fit` tracks log Z, and at what cost, on an MNIST RBM that is small enough to sum."""
+"""How well `fit` tracks log Z, and at what cost, on RBMs that are small enough to sum."""
 
 from __future__ import annotations
 
@@ -10,21 +10,20 @@ from pathlib import Path
 import common
 import numpy as np
 
-from ebmppl.datasets import load_mnist
+# The hidden units, and the epochs on NumPyro and on Pyro.
+RUNS = {"mnist": (18, 40, 15), "ocr_letters": (18, 120, 25)}
 
-NUM_HIDDEN, NUM_EPOCHS, NUM_TRAIN = 18, 30, 50_000
 
-
-def train(host: str, tracking: float, folder: Path) -> tuple[float, dict, list[dict]]:
+def train(host: str, name: str, tracking: float, folder: Path) -> tuple[float, dict, list[dict]]:
     """In a fresh process, so that the time includes compilation."""
-    ebm, images, stages = common.host(host), load_mnist(folder / "mnist.npz").train, []
+    ebm, rows, stages = common.host(host), np.load(folder / f"{name}.npz")["train"], []
     started = time.perf_counter()
     result = ebm.fit(
-        ebm.models.RBM(images.shape[1], NUM_HIDDEN),
-        images[:NUM_TRAIN],
-        num_epochs=NUM_EPOCHS,
+        ebm.models.RBM(rows.shape[1], RUNS[name][0]),
+        rows[:-2000],
+        num_epochs=RUNS[name][1 + common.HOSTS.index(host)],
         preprocess=ebm.binarize,
-        valid=images[-2000:],
+        valid=rows[-2000:],
         tracking=tracking,
         callback=lambda epoch, result: stages.append(result.params),
         seed=0,
@@ -37,18 +36,18 @@ def train(host: str, tracking: float, folder: Path) -> tuple[float, dict, list[d
 def main() -> None:
     folder, ebm = common.parser(__doc__).parse_args().data, common.host("numpyro")
 
-    def row(host: str) -> tuple[str, ...]:
+    def row(name: str, host: str) -> tuple[str, ...]:
         context = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-            plain = pool.submit(train, host, 0, folder).result()[0]
-            seconds, history, stages = pool.submit(train, host, 0.25, folder).result()
+            plain = pool.submit(train, host, name, 0, folder).result()[0]
+            seconds, history, stages = pool.submit(train, host, name, 0.25, folder).result()
         exact = [ebm.log_partition(common.bound_rbm(ebm, params)).value for params in stages]
-        errors = abs(history["log_partition"] - exact).max(), history["log_partition_stderr"][-1]
+        errors = abs(history["log_partition"] - exact)
         times = f"{plain:.1f}", f"{seconds:.1f}", f"{seconds / plain - 1:+.0%}"
-        return host, *times, *(f"{x:.2f}" for x in errors)
+        return name, host, *times, f"{errors.max():.2f}", f"{np.median(errors):.2f}"
 
-    header = ["Host", "Seconds", "Tracked", "Extra", "Largest error", "Last standard error"]
-    common.print_table(header, map(row, common.HOSTS))
+    header = ["Data", "Host", "Seconds", "Tracked", "Extra", "Largest error", "Median"]
+    common.print_table(header, (row(name, host) for name in RUNS for host in common.HOSTS))
 
 
 if __name__ == "__main__":

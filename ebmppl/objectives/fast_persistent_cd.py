@@ -58,7 +58,5 @@ class FastPersistentCD(PersistentCD):
 
         # Every weight adds to a unit's field, so a larger model needs smaller steps.
         step_size = self.step_size or min(0.05, 2.5 / batch.model.size)
-        fast = state.fast.pushed(
-            state.fast.moments(fixed.model, contrast), step_size, self.decay
-        )
+        fast = state.fast.pushed(state.fast.moments(fixed.model, contrast), step_size, self.decay)
         return self._from_chains(batch, phase, chains.values), State(chains, fast)

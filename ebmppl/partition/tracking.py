@@ -19,13 +19,15 @@ from ebmppl.density.routes import Polyline
 from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import ChainState, compiled_advance, compiled_start
 from ebmppl.kernels.sweeps import BlockGibbs
-from ebmppl.partition import ais
+from ebmppl.partition import ais, mixture
 from ebmppl.partition.estimate import Estimate
 
 _RUNS = (100,)
 _ANCHOR_SHARE = 0.25
 """Of the rungs, for a climb from independent units."""
 _MAX_ANCHORS, _MAX_VARIANCE = 3, 0.25**2
+_MAX_STRIKES, _HOPELESS = 2, 10.0
+"""Draws near the data are given up once they fall this many nats short, this often in a row."""
 _MIN_ANCHOR_RUNGS, _MIN_RUNGS = 100, 10
 
 
@@ -47,8 +49,9 @@ class _Runs(NamedTuple):
 class Tracker:
     """Spends `num_rungs` in all, and up to half as many again if its error grows.
 
-    Errors add up from stage to stage. When they have, a new set of runs climbs from independent
-    units, and takes over if it does better.
+    Errors add up from stage to stage, and a mode that the runs have lost stays lost. So other runs
+    challenge them: some drawn near the data, and at times a new set from independent units. A log
+    Z is seldom much too high, so the runs that give the highest one go on.
     """
 
     def __init__(self, key: Key, num_rungs: float, num_stages: int) -> None:
@@ -57,26 +60,39 @@ class Tracker:
         self._anchor_rungs = max(_MIN_ANCHOR_RUNGS, round(first))
         self._rungs = max(_MIN_RUNGS, round((num_rungs - first) / max(num_stages - 1, 1)))
         self._rng = self._ops.numpy_generator(key)
-        self._anchors_left, self._anchored_variance = _MAX_ANCHORS, 0.0
+        self._anchors_left, self._anchored_variance, self._strikes = _MAX_ANCHORS, 0.0, 0
+        self.largest_loss = 0.0
+        """The most by which the runs have been shown wrong, beyond what their errors allow."""
         self._runs: _Runs | None = None
         self._scouts: ChainState | None = None
 
-    def update(self, target: Target, moments: Callable[[], Mapping[str, Moments]]) -> Estimate:
-        """Log Z of the next stage. `moments` gives roughly those of its units."""
+    def update(
+        self, target: Target, visible: Values, moments: Callable[[], Mapping[str, Moments]]
+    ) -> Estimate:
+        """Log Z of the next stage, given some data. `moments` gives roughly those of its units."""
         self._tune(target)
-        found = (
-            [] if self._runs is None else [self._climbed(self._resampled(self._runs), 1.0, target)]
-        )
-        limit = _MAX_VARIANCE + 2 * self._anchored_variance
-        if not found or (self._anchors_left and not found[0].estimate.stderr ** 2 <= limit):
-            self._reference, self._anchors_left = (
-                matched_reference(target, moments()),
-                self._anchors_left - 1,
+        found = []
+        if self._runs is not None:
+            found.append(self._climbed(self._resampled(self._runs), 1.0, target))
+        if self._strikes < _MAX_STRIKES and mixture.applies(target, visible):
+            values, log_weights = mixture.weighted_draws(self._next_key(), target, visible)
+            found.append(
+                near := _Runs(target, values, self._ops.to_numpy(log_weights).astype(float))
             )
+            is_hopeless = near.estimate.value < found[0].estimate.value - _HOPELESS
+            self._strikes = self._strikes + 1 if is_hopeless else 0
+        limit = _MAX_VARIANCE + 2 * self._anchored_variance
+        is_adrift = self._runs is None or not _best(found).estimate.stderr ** 2 <= limit
+        if is_adrift and self._anchors_left:
+            self._reference = matched_reference(target, moments())
             values = ais.unsummed(target, ais.draw(self._next_key(), self._reference, _RUNS))
             found.append(self._climbed(_Runs(target, values, np.zeros(_RUNS)), 0.0, target))
+            self._anchors_left -= 1
             self._anchored_variance = found[-1].estimate.stderr ** 2
-        self._runs = min(reversed(found), key=lambda runs: runs.estimate.stderr)
+        if self._runs is not None:
+            low, high = found[0].estimate.interval[1], _best(found).estimate.interval[0]
+            self.largest_loss = max(self.largest_loss, high - low)
+        self._runs = _best(found)
         return self._runs.estimate
 
     def saved(self) -> dict[str, Any] | None:
@@ -84,7 +100,7 @@ class Tracker:
             return None
         arrays, anchors = (
             self._ops.saved((self._key, self._scouts)),
-            (self._anchors_left, self._anchored_variance),
+            (self._anchors_left, self._anchored_variance, self._strikes, self.largest_loss),
         )
         rng = self._rng.bit_generator.state
         return {"arrays": arrays, "rng": rng, "anchors": anchors, "runs": tuple(self._runs[1:])}
@@ -99,7 +115,9 @@ class Tracker:
         )
         self._key, self._scouts = self._ops.restored((self._key, like), saved["arrays"])
         self._rng.bit_generator.state = saved["rng"]
-        self._anchors_left, self._anchored_variance = saved["anchors"]
+        self._anchors_left, self._anchored_variance, self._strikes, self.largest_loss = saved[
+            "anchors"
+        ]
 
     def _tune(self, target: Target) -> None:
         """Chains of their own keep the step sizes up to date."""
@@ -120,12 +138,12 @@ class Tracker:
         )
 
     def _resampled(self, runs: _Runs) -> _Runs:
-        """Systematically, if the weights have grown uneven."""
-        weights, count = ais.Weights(runs.log_weights), len(runs.log_weights)
-        if not weights.effective_size < count / 2:
+        """Systematically, if the weights have grown uneven or there are too many."""
+        weights, (count,) = ais.Weights(runs.log_weights), _RUNS
+        if len(weights.log) == count and not weights.effective_size < count / 2:
             return runs
-        ends = np.exp(weights.log - weights.log_mean).cumsum()
-        picks = np.searchsorted(ends, np.arange(count) + self._rng.random()).clip(max=count - 1)
+        ends = np.exp(weights.log - weights.log_mean).cumsum() * count / len(weights.log)
+        picks = np.searchsorted(ends, np.arange(count) + self._rng.random()).clip(max=len(ends) - 1)
         values = tree_map(lambda x: self._ops.take(x, picks, axis=0), runs.values)
         so_far = runs.estimate
         return _Runs(runs.target, values, np.zeros(_RUNS), so_far.value, so_far.stderr**2)
@@ -133,6 +151,10 @@ class Tracker:
     def _next_key(self) -> Key:
         self._key, key = self._ops.split(self._key)
         return key
+
+
+def _best(found: list[_Runs]) -> _Runs:
+    return max(found, key=lambda runs: runs.estimate.value - 2 * runs.estimate.stderr)
 
 
 @compiled()

@@ -39,7 +39,7 @@ _EPSILON, _DEEP_EPSILON, _DEEP_GAIN = 1e-8, 3e-3, 0.2
 """For weights between hidden units. Adam's full steps would grow one strong direction in them, from
 a tiny gradient or from a jolt, and mean field then sticks along it whatever the data."""
 
-_SWAMPING_EPSILON = 1e6
+_PLAIN_RATE, _SWAMPING_EPSILON = 0.1, 1e6
 """With this ε, and steps as many times larger, Adam is plain gradient descent."""
 
 
@@ -107,7 +107,9 @@ def default_optimizer(
         ]
         return default_learning_rate(max(batch.model.size, 1, *sides), num_steps)
 
-    peak, encoder = learning_rate or rate(recording.params), start.params.keys() - recording.params
+    is_enhanced = isinstance(rule, Contrastive) and rule.adjustments.enhanced_gradient
+    usual = _PLAIN_RATE if is_enhanced else rate(recording.params)
+    peak, encoder = learning_rate or usual, start.params.keys() - recording.params
     step_sizes = 0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False)))
     gains = (
         {}
@@ -119,7 +121,7 @@ def default_optimizer(
         gains |= dict.fromkeys(_inner_weights(start), _DEEP_GAIN)
     momentum = 0.0 if isinstance(rule, PersistentCD) else 0.9
     epsilon = _DEEP_EPSILON if is_deep else _EPSILON
-    if isinstance(rule, Contrastive) and rule.adjustments.enhanced_gradient:
+    if is_enhanced:
         # It moves each bias so as to offset its weights' moves. Scaling each entry would undo that.
         step_sizes, epsilon = step_sizes * _SWAMPING_EPSILON, _SWAMPING_EPSILON
     return recording.host.adam(step_sizes, momentum, epsilon), gains

@@ -23,7 +23,7 @@ from ebmppl.ppl.data import Dataset
 from ebmppl.ppl.host import Params
 
 _WATCHED_CHAINS = 100
-_MAX_STDERR = 1.0
+_MAX_ERROR = 1.0
 _MIN_SPREAD = 0.01
 """A unit is dead if its mean has a smaller standard deviation over the rows."""
 
@@ -67,6 +67,7 @@ class History:
         if self._tracker is not None and "log_mass" not in self._names:
             self._names.append("log_mass")
         self._tracked_params: Params = {}
+        self._data = {n: x for n, x in example.visible.items() if n in example.core.names}
         self._core = self._ops.jit(lambda params: read(params, datasets[""][:2])[0].core)
         is_deep = any(not c.is_self for c in example.posterior.couplings)
         self._deep = {
@@ -110,18 +111,21 @@ class History:
         if (tracker := self._tracker) is None:
             return scores
         core, scores, self._tracked_params = self._core(params), dict(scores), params
-        log_z = tracker.update(core, lambda: self._moments(params, core.names))
+        log_z = tracker.update(core, self._data, lambda: self._moments(params, core.names))
         take = scores.get if self.headline == "log_mass" else scores.pop
         for prefix in self._datasets:
             scores[prefix + self._tracked] = take(prefix + "log_mass", math.nan) - log_z.value
         return scores | {"log_partition": log_z.value, "log_partition_stderr": log_z.stderr}
 
     def warn_of_lost_track(self) -> None:
-        if not (stderr := self.figures.get("log_partition_stderr", [0])[-1]) <= _MAX_STDERR:
+        if self._tracker is None:
+            return
+        stderr, loss = self.figures["log_partition_stderr"][-1], self._tracker.largest_loss
+        if not max(stderr, loss) <= _MAX_ERROR:
             warn(
-                f"The tracked log Z has a standard error of {stderr:.1f} nats, so {self._tracked} "
-                "in the history is rough, and probably too high. Raise tracking, or score the "
-                "result with ebm.log_likelihood."
+                f"The tracked log Z has been off by {max(stderr, loss):.1f} nats or so, as it is when "
+                f"a model has separate modes. So {self._tracked} in the history is rough, and "
+                "probably too high. Raise tracking, or score the result with ebm.log_likelihood."
             )
 
     def has_collapsed(self, scores: dict[str, float]) -> bool:
