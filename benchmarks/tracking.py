@@ -11,7 +11,7 @@ import common
 import numpy as np
 
 # The hidden units, and the epochs on NumPyro and on Pyro.
-RUNS = {"mnist": (18, 40, 15), "ocr_letters": (18, 120, 25)}
+RUNS = {"ocr_letters": (18, 150, 30), "mnist": (18, 50, 15)}
 
 
 def train(host: str, name: str, tracking: float, folder: Path) -> tuple[float, dict, list[dict]]:
@@ -40,7 +40,7 @@ def main() -> None:
         context = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
             plain = pool.submit(train, host, name, 0, folder).result()[0]
-            seconds, history, stages = pool.submit(train, host, name, 0.25, folder).result()
+            seconds, history, stages = pool.submit(train, host, name, 0.1, folder).result()
         exact = [ebm.log_partition(common.bound_rbm(ebm, params)).value for params in stages]
         errors = abs(history["log_partition"] - exact)
         times = f"{plain:.1f}", f"{seconds:.1f}", f"{seconds / plain - 1:+.0%}"

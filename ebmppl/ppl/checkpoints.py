@@ -1,14 +1,11 @@
-"""The folder in which `fit` keeps its progress, and its answer to Ctrl-C."""
+"""The folder in which `fit` keeps its progress."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -81,10 +78,11 @@ class Checkpoints:
         self._cost = self._written_at - started
 
     def _compare(self, settings: dict[str, Any]) -> None:
-        for name, value in settings.items() if self._found is not None else ():
-            assert self._found is not None
-            if (theirs := self._found["settings"].get(name)) != value:
-                self._refuse(f"it has the {name} {theirs}, and this run has {value}")
+        """A setting that the file lacks is newer than it, and is passed over."""
+        stored = {} if self._found is None else self._found["settings"]
+        for name, value in settings.items():
+            if stored.get(name, value) != value:
+                self._refuse(f"it has the {name} {stored[name]}, and this run has {value}")
 
     def _refuse(self, why: str) -> None:
         raise ValueError(
@@ -93,25 +91,11 @@ class Checkpoints:
         )
 
 
-@contextmanager
-def deferred_interrupt() -> Iterator[Callable[[], bool]]:
-    """Yield a function that tells whether Ctrl-C was pressed. Only a second press raises at once.
-
-    On Pyro a step changes its state in place, so one that was cut off couldn't be saved.
-    """
-    presses: list[int] = []
-
-    def note(number: int, frame: Any) -> None:
-        if presses:
-            raise KeyboardInterrupt
-        presses.append(number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    is_ours = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if is_ours:
-        signal.signal(signal.SIGINT, note)
-    try:
-        yield lambda: bool(presses)
-    finally:
-        if is_ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+def described(name: str, settings: Any) -> dict[str, Any]:
+    """The kind of an object and its plain fields, all the way down, by names like "guide.alpha"."""
+    if settings is None or isinstance(settings, bool | int | float | str):
+        return {name: settings}
+    found = {name: type(settings).__name__}
+    for field in dataclasses.fields(settings) if dataclasses.is_dataclass(settings) else ():
+        found |= described(f"{name}.{field.name}", getattr(settings, field.name))
+    return found

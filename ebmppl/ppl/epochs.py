@@ -86,14 +86,21 @@ class Run:
     """A training run, which can be saved wherever `stages` pauses."""
 
     def __init__(
-        self, key: Key, training: Training, batches: Batches, history: History, keeper: Keeper
+        self,
+        key: Key,
+        training: Training,
+        batches: Batches,
+        history: History,
+        keeper: Keeper,
+        num_epochs: int,
     ) -> None:
-        self._training, self._batches, self._history, self._keeper = (
+        self._training, self._batches, self.history, self._keeper = (
             training,
             batches,
             history,
             keeper,
         )
+        self._num_epochs, self.num_steps = num_epochs, num_epochs * batches.per_epoch
         self._ops, self._state = backend(key), training.initial_state(key)
         self.step, self.params, self._is_proper = 0, training.start.params, True
         self._first_score = self.score(self.params)
@@ -107,15 +114,19 @@ class Run:
     def epochs_done(self) -> int:
         return self.step // self._batches.per_epoch
 
-    def score(self, params: Params) -> float:
-        return self._history.score(params)[self._history.headline]
+    @property
+    def is_over(self) -> bool:
+        return self.step >= self.num_steps or self._keeper.is_out_of_patience
 
-    def stages(self, num_epochs: int) -> Iterator[bool]:
+    def score(self, params: Params) -> float:
+        return self.history.score(params)[self.history.headline]
+
+    def stages(self) -> Iterator[bool]:
         """Train, and after each chunk of steps yield whether an epoch ended. Raises `Runaway`."""
         training, batches = self._training, self._batches
-        while self.epochs_done < num_epochs and not self._keeper.is_out_of_patience:
+        while not self.is_over:
             done, epoch_start = self.step % batches.per_epoch, (self.step, self.params)
-            if not done and self.epochs_done + 1 <= max(1, _RESEEDING_SHARE * num_epochs):
+            if not done and self.epochs_done + 1 <= max(1, _RESEEDING_SHARE * self._num_epochs):
                 self._state = training.reseeded(self._state, self.params, batches.rng)
             self._order = batches.rng.bit_generator.state
             for chunk in batches.epoch(self._ops, done):
@@ -128,7 +139,7 @@ class Run:
 
     def finish(self) -> tuple[int, Params]:
         """The parameters to keep, and their step."""
-        history, (step, params) = self._history, self._keeper.final(self.step, self.params)
+        history, (step, params) = self.history, self._keeper.final(self.step, self.params)
         history.warn_of_lost_track()
         if self.step >= _STEPS_TO_COME_ALIVE and self._training.start.learned:
             history.warn_of_dead_layers()
@@ -146,7 +157,7 @@ class Run:
             "step": self.step,
             "order": self._order,
             "state": self._training.saved(self._state),
-            "history": self._history.saved(),
+            "history": self.history.saved(),
             "keeper": self._keeper.saved(),
             "watchdog": (
                 self._watchdog.scale,
@@ -159,7 +170,7 @@ class Run:
     def restore(self, params: Params, saved: dict[str, Any]) -> None:
         self.step, self.params = saved["step"], params
         self._order = self._batches.rng.bit_generator.state = saved["order"]
-        self._history.restore(saved["history"])
+        self.history.restore(saved["history"])
         self._keeper.restore(saved["keeper"])
         watchdog = self._watchdog
         watchdog.scale, watchdog.good, self._is_proper, self._first_score = saved["watchdog"]
@@ -170,11 +181,11 @@ class Run:
         self._check(self._ops.to_numpy(losses)[:count])
         self._state, self.params, is_proper = self._training.review(state)
         self.step, self._is_proper = self.step + count, bool(is_proper)
-        self._history.watch(self.step, self._state.chains)
+        self.history.watch(self.step, self._state.chains)
         self._keeper.offer(self.step, self.params)
 
     def _end_epoch(self, epoch_start: tuple[int, Params]) -> None:
-        history, scores = self._history, self._history.score(self.params)
+        history, scores = self.history, self.history.score(self.params)
         self._check(-np.array([scores[history.headline]]))
         if history.has_collapsed(scores):
             raise Runaway(self.step, "a layer of hidden units has saturated", *epoch_start)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ebmppl.arrays import Key, tree_leaves
 from ebmppl.density.target import Batch
@@ -26,9 +24,10 @@ from ebmppl.posteriors.predictive import Predictor
 from ebmppl.ppl.atoms import warn_if_unbounded
 from ebmppl.ppl.binarize import Binarizer, binarize
 from ebmppl.ppl.binding import with_params
-from ebmppl.ppl.checkpoints import Checkpoints, deferred_interrupt
+from ebmppl.ppl.checkpoints import Checkpoints, described
 from ebmppl.ppl.data import Dataset
 from ebmppl.ppl.defaults import default_guide, default_objective, default_optimizer
+from ebmppl.ppl.driving import drive
 from ebmppl.ppl.epochs import Batches, Run, Runaway
 from ebmppl.ppl.evidence import read_rows
 from ebmppl.ppl.guide import Guide, check_guide
@@ -91,7 +90,7 @@ def fit(
     learning_rate: float | None = None,
     center: bool = True,
     patience: int | None = None,
-    tracking: float = 0.25,
+    tracking: float = 0.1,
     num_snapshots: int = 0,
     seed: Any = None,
     progress_bar: bool = True,
@@ -148,10 +147,8 @@ def fit(
     if guide is not None:
         check_guide(host, guide)
     descent = _checked_optimizer(host, optimizer, learning_rate)
-    folder, key = (
-        None if checkpoint is None else Checkpoints(host, checkpoint),
-        make_key(host, seed),
-    )
+    key = make_key(host, seed)
+    folder = None if checkpoint is None else Checkpoints(host, checkpoint)
     keys = host.ops.split(key if folder is None else folder.first_key(key), 7)
     key, order_key, start_key, valid_key, history_key, guide_key, tracker_key = keys
     reader, dataset = Reader(host, model, has_data=True), Dataset.of(data)
@@ -194,7 +191,7 @@ def fit(
         trained = None if guide is None else guide._rebound(bound, guide._weights(params))
         return FitResult(dict(params), history.as_arrays(), bound, trained, keeper.snapshots(step))
 
-    run = Run(key, training, batches, history, keeper)
+    run = Run(key, training, batches, history, keeper, num_epochs)
     if folder is not None:
         settings = {
             "params": {
@@ -202,8 +199,8 @@ def fit(
             },
             "learned params": start.learned,
             "precision": 8 * batch.model.offset.dtype.itemsize,
-            "objective": _described(rule),
-            "guide": _described(inference),
+            **described("objective", rule),
+            **described("guide", inference),
             "optimizer": learning_rate if optimizer is None else type(optimizer).__name__,
             "centered biases": start.biases,
             "rows": [len(rows) for rows in (dataset, *scored.values())],
@@ -213,42 +210,31 @@ def fit(
         }
         folder.resume(run, settings)
 
-    bar = tqdm(total=num_steps, initial=run.step, desc="fit", unit="step", disable=not progress_bar)
+    def after_epoch() -> None:
+        if callback is not None:
+            callback(run.epochs_done, result(run.params))
+
     try:
-        with bar, deferred_interrupt() as is_interrupted:
-            for is_between_epochs in run.stages(num_epochs):
-                bar.set_postfix(history.latest, refresh=False)
-                bar.update(run.step - bar.n)
-                is_last = run.epochs_done == num_epochs or keeper.is_out_of_patience
-                if is_between_epochs and callback is not None:
-                    callback(run.epochs_done, result(run.params))
-                must_stop = is_interrupted()
-                if folder is not None and (
-                    is_last or must_stop or folder.is_due(is_between_epochs)
-                ):
-                    folder.write(run)
-                if must_stop:
-                    message = f"Stopped after step {run.step}. This error's .result holds the work."
-                    raise FitInterrupted(message, result(run.params))
+        is_interrupted = drive(run, folder, after_epoch, progress_bar)
     except Runaway as stop:
-        signs = (
-            " Constrain the sign of a weight on a square or a Gamma layer."
-            * batch.model.has_movable_scales
-        )
-        raise DivergenceError(
-            f"Training diverged at step {stop.step}: {stop.finding}. Lower the learning rate, and "
-            f"standardize real-valued data.{signs} This error's .result holds the last good "
-            f"parameters, from step {stop.good_step}.",
-            stop.step,
-            result(stop.good_params, stop.good_step),
-        ) from None
+        raise _divergence(stop, batch, result(stop.good_params, stop.good_step)) from None
+    if is_interrupted:
+        message = f"Stopped after step {run.step}. This error's .result holds the work done."
+        raise FitInterrupted(message, result(run.params))
     step, params = run.finish()
     return result(params, step)
 
 
-def _described(settings: object) -> str:
-    """The same in every process."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(settings))
+def _divergence(stop: Runaway, batch: Batch, last_good: FitResult) -> DivergenceError:
+    advice = "Lower the learning rate, and standardize real-valued data."
+    if batch.model.has_movable_scales:
+        advice += " Constrain the sign of a weight on a square or a Gamma layer."
+    return DivergenceError(
+        f"Training diverged at step {stop.step}: {stop.finding}. {advice} This error's .result "
+        f"holds the last good parameters, from step {stop.good_step}.",
+        stop.step,
+        last_good,
+    )
 
 
 def _checked_optimizer(host: Host, optimizer: Any, learning_rate: Any) -> Optimizer | None:

@@ -123,8 +123,8 @@ class History:
         stderr, loss = self.figures["log_partition_stderr"][-1], self._tracker.largest_loss
         if not max(stderr, loss) <= _MAX_ERROR:
             warn(
-                f"The tracked log Z has been off by {max(stderr, loss):.1f} nats or so, as it is when "
-                f"a model has separate modes. So {self._tracked} in the history is rough, and "
+                f"The tracked log Z has been off by {max(stderr, loss):.1f} nats or so, as it is "
+                f"when a model has separate modes. So {self._tracked} in the history is rough, and "
                 "probably too high. Raise tracking, or score the result with ebm.log_likelihood."
             )
 
