@@ -1,7 +1,8 @@
-"""Follow log Z through a training run, by annealing one set of runs from each stage to the next.
+"""Follow log Z through a training run, by annealing one set of runs along with it.
 
-This is sequential Monte Carlo (Del Moral, Doucet and Jasra 2006). The model changes little in an
-epoch, so a few rungs do what thousands would have to from independent units.
+This is sequential Monte Carlo (Del Moral, Doucet and Jasra 2006). Most of what changes from one
+stage to the next is the optimizer's jitter, and runs that followed that would gather error at every
+stage. So they stay at a moving average of the stages, and make a side trip to each.
 """
 
 from __future__ import annotations
@@ -23,6 +24,9 @@ from ebmppl.partition import ais, mixture
 from ebmppl.partition.estimate import Estimate
 
 _RUNS = (100,)
+_PULL = 0.2
+"""The share of the way to each stage that the moving average goes."""
+_COUNTERS = "_anchors_left", "_anchored_variance", "_strikes", "largest_loss"
 _ANCHOR_SHARE = 0.25
 """Of the rungs, for a climb from independent units."""
 _MAX_ANCHORS, _MAX_VARIANCE = 3, 0.25**2
@@ -71,53 +75,71 @@ class Tracker:
     ) -> Estimate:
         """Log Z of the next stage, given some data. `moments` gives roughly those of its units."""
         self._tune(target)
-        found = []
-        if self._runs is not None:
-            found.append(self._climbed(self._resampled(self._runs), 1.0, target))
-        if self._strikes < _MAX_STRIKES and mixture.applies(target, visible):
-            values, log_weights = mixture.weighted_draws(self._next_key(), target, visible)
-            found.append(
-                near := _Runs(target, values, self._ops.to_numpy(log_weights).astype(float))
-            )
-            is_hopeless = near.estimate.value < found[0].estimate.value - _HOPELESS
-            self._strikes = self._strikes + 1 if is_hopeless else 0
+        followed = [] if self._runs is None else [self._follow(self._runs, target)]
+        found = followed + self._near_the_data(target, visible, followed)
         limit = _MAX_VARIANCE + 2 * self._anchored_variance
-        is_adrift = self._runs is None or not _best(found).estimate.stderr ** 2 <= limit
-        if is_adrift and self._anchors_left:
-            self._reference = matched_reference(target, moments())
-            values = ais.unsummed(target, ais.draw(self._next_key(), self._reference, _RUNS))
-            found.append(self._climbed(_Runs(target, values, np.zeros(_RUNS)), 0.0, target))
-            self._anchors_left -= 1
-            self._anchored_variance = found[-1].estimate.stderr ** 2
-        if self._runs is not None:
-            low, high = found[0].estimate.interval[1], _best(found).estimate.interval[0]
-            self.largest_loss = max(self.largest_loss, high - low)
-        self._runs = _best(found)
-        return self._runs.estimate
+        if self._anchors_left and not (self._runs and self._runs.estimate.stderr**2 <= limit):
+            found.append(self._anchor(target, moments()))
+        best = max(found, key=lambda runs: runs.estimate.interval[0])
+        loss = best.estimate.interval[0] - found[0].estimate.interval[1]
+        self.largest_loss = max(self.largest_loss, loss)
+        if self._runs is None or loss > 0 or best.estimate.stderr < self._runs.estimate.stderr:
+            self._runs = best
+        return best.estimate
 
     def saved(self) -> dict[str, Any] | None:
         if self._runs is None:
             return None
-        arrays, anchors = (
-            self._ops.saved((self._key, self._scouts)),
-            (self._anchors_left, self._anchored_variance, self._strikes, self.largest_loss),
-        )
-        rng = self._rng.bit_generator.state
-        return {"arrays": arrays, "rng": rng, "anchors": anchors, "runs": tuple(self._runs[1:])}
+        return {
+            "arrays": self._ops.saved((self._key, self._scouts, self._runs.target)),
+            "runs": tuple(self._runs[1:]),
+            "rng": self._rng.bit_generator.state,
+            **{name: vars(self)[name] for name in _COUNTERS},
+        }
 
-    def restore(self, saved: dict[str, Any], target: Target) -> None:
-        """`target` is that of the last update. Between two stages, any reference serves."""
-        self._reference, self._runs = own_reference(target), _Runs(target, *saved["runs"])
-        like = (
-            compiled_start(self._key, target, BlockGibbs(), _RUNS, {})
-            if target.non_conjugate
-            else None
+    def restore(self, saved: dict[str, Any], like: Target) -> None:
+        """`like` is the model at any params. Between two stages, any reference serves."""
+        self._reference, scouts = own_reference(like), None
+        if like.non_conjugate:
+            scouts = compiled_start(self._key, like, BlockGibbs(), _RUNS, {})
+        outline = self._key, scouts, _along(self._reference, like, 1.0, like, 1.0)[1]
+        self._key, self._scouts, target = self._ops.restored(outline, saved["arrays"])
+        self._runs, self._rng.bit_generator.state = _Runs(target, *saved["runs"]), saved["rng"]
+        vars(self).update({name: saved[name] for name in _COUNTERS})
+
+    def _follow(self, runs: _Runs, target: Target) -> _Runs:
+        """Move the runs a part of the way to `target`, and return a copy that went all of it."""
+        route, average = _along(self._reference, runs.target, 1.0, target, _PULL)
+        betas, cut = np.linspace(0, 1, self._rungs + 1), round(_PULL * self._rungs)
+        betas[cut] = _PULL
+        self._runs = self._climbed(self._resampled(runs), route, betas[: cut + 1], average)
+        return self._climbed(
+            self._runs,
+            route,
+            betas[cut:],
+            _along(self._reference, runs.target, 1.0, target, 1.0)[1],
         )
-        self._key, self._scouts = self._ops.restored((self._key, like), saved["arrays"])
-        self._rng.bit_generator.state = saved["rng"]
-        self._anchors_left, self._anchored_variance, self._strikes, self.largest_loss = saved[
-            "anchors"
-        ]
+
+    def _anchor(self, target: Target, moments: Mapping[str, Moments]) -> _Runs:
+        self._reference = matched_reference(target, moments)
+        route, end = _along(self._reference, target, 0.0, target, 1.0)
+        values = ais.unsummed(target, ais.draw(self._next_key(), self._reference, _RUNS))
+        betas = np.linspace(0, 1, self._anchor_rungs + 1)
+        runs = self._climbed(_Runs(end, values, np.zeros(_RUNS)), route, betas, end)
+        self._anchors_left, self._anchored_variance = (
+            self._anchors_left - 1,
+            runs.estimate.stderr**2,
+        )
+        return runs
+
+    def _near_the_data(self, target: Target, visible: Values, followed: list[_Runs]) -> list[_Runs]:
+        if not (followed and self._strikes < _MAX_STRIKES and mixture.applies(target, visible)):
+            return []
+        values, log_weights = mixture.weighted_draws(self._next_key(), target, visible)
+        near = _Runs(followed[0].target, values, self._ops.to_numpy(log_weights).astype(float))
+        is_hopeless = near.estimate.value < followed[0].estimate.value - _HOPELESS
+        self._strikes = self._strikes + 1 if is_hopeless else 0
+        return [near]
 
     def _tune(self, target: Target) -> None:
         """Chains of their own keep the step sizes up to date."""
@@ -127,15 +149,10 @@ class Tracker:
         elif target.non_conjugate:
             self._scouts = ais.pilot(self._next_key(), target, _RUNS)
 
-    def _climbed(self, runs: _Runs, beta: float, target: Target) -> _Runs:
-        """From `beta` of the way between the reference and the runs' own target."""
+    def _climbed(self, runs: _Runs, route: Polyline, betas: np.ndarray, end: Target) -> _Runs:
         state = ChainState(runs.values, {} if self._scouts is None else self._scouts.tuning)
-        route = _leg(self._reference, runs.target, beta, target)
-        betas = np.linspace(0, 1, 1 + (self._rungs if beta else self._anchor_rungs))
         state, gained = ais.climb(self._next_key(), route, state, betas, _RUNS)
-        return runs._replace(
-            target=target, values=state.values, log_weights=runs.log_weights + gained
-        )
+        return runs._replace(target=end, values=state.values, log_weights=runs.log_weights + gained)
 
     def _resampled(self, runs: _Runs) -> _Runs:
         """Systematically, if the weights have grown uneven or there are too many."""
@@ -153,10 +170,10 @@ class Tracker:
         return key
 
 
-def _best(found: list[_Runs]) -> _Runs:
-    return max(found, key=lambda runs: runs.estimate.value - 2 * runs.estimate.stderr)
-
-
 @compiled()
-def _leg(reference: Target, origin: Target, beta: Array, target: Target) -> Polyline:
-    return Polyline.joining(reference, [(origin, beta), (target, 1.0)])
+def _along(
+    reference: Target, origin: Target, beta: Array, target: Target, share: Array
+) -> tuple[Polyline, Target]:
+    """The line to `target` from `beta` of the way to `origin`, and a point along it."""
+    route = Polyline.joining(reference, [(origin, beta), (target, 1.0)])
+    return route, route.at(target.ops.asarray(share, target.offset))

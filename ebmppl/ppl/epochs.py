@@ -170,7 +170,7 @@ class Run:
     def restore(self, params: Params, saved: dict[str, Any]) -> None:
         self.step, self.params = saved["step"], params
         self._order = self._batches.rng.bit_generator.state = saved["order"]
-        self.history.restore(saved["history"])
+        self.history.restore(params, saved["history"])
         self._keeper.restore(saved["keeper"])
         watchdog = self._watchdog
         watchdog.scale, watchdog.good, self._is_proper, self._first_score = saved["watchdog"]

@@ -66,7 +66,6 @@ class History:
         self._tracker, self._tracked = tracker if is_trackable else None, inference.figure
         if self._tracker is not None and "log_mass" not in self._names:
             self._names.append("log_mass")
-        self._tracked_params: Params = {}
         self._data = {n: x for n, x in example.visible.items() if n in example.core.names}
         self._core = self._ops.jit(lambda params: read(params, datasets[""][:2])[0].core)
         is_deep = any(not c.is_self for c in example.posterior.couplings)
@@ -110,7 +109,7 @@ class History:
         """`scores`, with the figures that need log Z. It must be called once for each epoch."""
         if (tracker := self._tracker) is None:
             return scores
-        core, scores, self._tracked_params = self._core(params), dict(scores), params
+        core, scores = self._core(params), dict(scores)
         log_z = tracker.update(core, self._data, lambda: self._moments(params, core.names))
         take = scores.get if self.headline == "log_mass" else scores.pop
         for prefix in self._datasets:
@@ -164,16 +163,15 @@ class History:
             "seconds": time.perf_counter() - self._started,
             "chain_watch": self._chain_watch and self._chain_watch.saved(),
             "tracker": self._tracker and self._tracker.saved(),
-            "tracked_params": self._tracked_params,
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        self.figures, self._tracked_params = saved["figures"], saved["tracked_params"]
+    def restore(self, params: Params, saved: dict[str, Any]) -> None:
+        self.figures = saved["figures"]
         self._started = time.perf_counter() - saved["seconds"]
         if self._chain_watch is not None:
             self._chain_watch.restore(saved["chain_watch"])
         if self._tracker is not None and saved["tracker"] is not None:
-            self._tracker.restore(saved["tracker"], self._core(self._tracked_params))
+            self._tracker.restore(saved["tracker"], self._core(params))
 
     def as_arrays(self) -> dict[str, np.ndarray]:
         return {name: np.array(values) for name, values in self.figures.items()}
