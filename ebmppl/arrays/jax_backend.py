@@ -13,6 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ebmppl.arrays.jax_devices import averaged as averaged
+from ebmppl.arrays.jax_devices import device_of as device_of
+from ebmppl.arrays.jax_devices import exchange as exchange
+from ebmppl.arrays.jax_devices import fork as fork
+from ebmppl.arrays.jax_devices import jit_together as jit_together
+from ebmppl.arrays.jax_devices import on_device as on_device
+from ebmppl.arrays.jax_devices import placed as placed
+from ebmppl.arrays.jax_devices import precisely as precisely
+from ebmppl.arrays.jax_devices import workers as workers
 from ebmppl.arrays.seam import Array, F, Key, Shape, T
 from ebmppl.arrays.threefry import threefry
 from ebmppl.arrays.tree import on_array_tree
@@ -44,9 +53,12 @@ def saved(tree: Any) -> list[Any]:
 
 def restored(like: T, saved: list[Any]) -> T:
     leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(
-        jax.random.wrap_key_data(x, impl=jax.random.key_impl(old)) if _is_key(old) else x
-        for old, x in zip(leaves, saved, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        [
+            jax.random.wrap_key_data(x, impl=jax.random.key_impl(old)) if _is_key(old) else x
+            for old, x in zip(leaves, saved, strict=True)
+        ],
     )
 
 
@@ -64,12 +76,12 @@ def is_concrete(x: Array) -> bool:
 
 def key(seed: Any) -> Key:
     if seed is None or isinstance(seed, int):
-        return jax.random.key(seed or 0)
+        return placed(jax.random.key(seed or 0))
     if isinstance(seed, jax.Array):
         if seed.dtype == jnp.uint32 and seed.ndim == 1:
-            return jax.random.wrap_key_data(seed)
+            return placed(jax.random.wrap_key_data(seed))
         if _is_key(seed) and seed.ndim == 0:
-            return seed
+            return placed(seed)
     raise TypeError(f"seed must be an integer, one JAX key or None, but it is {seed!r:.60}.")
 
 
@@ -234,3 +246,7 @@ def checkpoint(fn: F) -> F:
 
 def jit(fn: F, static: tuple[str, ...] = ()) -> F:
     return jax.jit(fn, static_argnames=static)  # type: ignore[return-value]
+
+
+def replay(fn: Callable[..., T], key: Key, *args: Any) -> T:
+    return fn(key, *args)  # the loop around it is compiled whole

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -131,6 +132,43 @@ class Backend(Protocol):
 
     def jit(self, fn: F, static: tuple[str, ...] = ()) -> F: ...
 
+    def replay(self, fn: Callable[..., T], key: Key, *args: Any) -> T:
+        """`fn(key, *args)`, for the pure body of a loop, which torch on a GPU runs as one graph.
+
+        `fn` and whatever in `args` is no array must be hashable, and the same from call to call.
+        """
+
+    # Devices.
+
+    def on_device(self, device: Any) -> AbstractContextManager[None]:
+        """Work `precisely`, and make new arrays on `device`; None means the host's default."""
+
+    def precisely(self) -> AbstractContextManager[Any]:
+        """Multiply matrices at full precision. TF32 would put a log density off by tenths."""
+
+    def placed(self, tree: T) -> T:
+        """With its arrays on the device of the enclosing `on_device`."""
+
+    def device_of(self, x: Any) -> Any:
+        """None if it is no array, or is bound to no one device."""
+
+    # Several processes.
+
+    def workers(self) -> tuple[int, int]:
+        """This process's rank, and their number. Raises if they haven't been joined."""
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every worker's message."""
+
+    def fork(self, key: Key, rank: int) -> Key:
+        """A key for one worker alone, from one that they share."""
+
+    def jit_together(self, fn: F) -> F:
+        """As `jit`, for a function that all workers call at once, each on its own arrays."""
+
+    def averaged(self, tree: T) -> T:
+        """The mean over the workers, inside such a function."""
+
 
 def backend(x: Array | Key) -> Backend:
     """The backend that owns an array or a key."""
@@ -167,6 +205,18 @@ def compiled(*static: str) -> Callable[[F], F]:
         return cast(F, call)
 
     return decorate
+
+
+def replayed(fn: F) -> F:
+    """Have `Backend.replay` call a function whose first argument is a key."""
+    return cast(F, functools.wraps(fn)(lambda key, *args: backend(key).replay(fn, key, *args)))
+
+
+def off_the_device() -> AbstractContextManager[Any]:
+    """For a caller's loader, which can't shuffle while a GPU is torch's default device."""
+    torch = sys.modules.get("torch")
+    is_elsewhere = torch is not None and torch.get_default_device().type != "cpu"
+    return torch.device("cpu") if torch and is_elsewhere else nullcontext()
 
 
 def detached(tree: T) -> T:

@@ -13,7 +13,16 @@ import numpy as np
 import torch
 import torch.utils.checkpoint
 
+from ebmppl.arrays import torch_graphs
 from ebmppl.arrays.seam import Array, F, Key, Shape, T
+from ebmppl.arrays.torch_devices import averaged as averaged
+from ebmppl.arrays.torch_devices import device_of as device_of
+from ebmppl.arrays.torch_devices import exchange as exchange
+from ebmppl.arrays.torch_devices import jit_together as jit_together
+from ebmppl.arrays.torch_devices import on_device as on_device
+from ebmppl.arrays.torch_devices import placed as placed
+from ebmppl.arrays.torch_devices import precisely as precisely
+from ebmppl.arrays.torch_devices import workers as workers
 from ebmppl.arrays.tree import tree_leaves, tree_map
 
 xp: Any = array_api_compat.torch
@@ -30,6 +39,11 @@ class _Key(torch.Generator):
     @functools.cached_property
     def bulk_source(self) -> np.random.BitGenerator:
         return numpy_generator(self).bit_generator
+
+    @functools.cached_property
+    def bodies(self) -> dict[Hashable, Any]:
+        """For `replay`. A graph draws from one key, and is dropped with it."""
+        return {}
 
     def saved(self) -> dict[str, Any]:
         bulk = self.bulk_source.state if "bulk_source" in vars(self) else None
@@ -79,14 +93,14 @@ def is_array(x: Any) -> bool:
 
 
 def is_concrete(x: Array) -> bool:
-    return True
+    return not torch_graphs.IS_TRACING.get()
 
 
 def key(seed: Any) -> Key:
-    if isinstance(seed, _Key):
+    if isinstance(seed, _Key) and seed.device.type == torch.get_default_device().type:
         return seed
     if seed is None or isinstance(seed, torch.Generator):
-        device = None if seed is None else seed.device
+        device = "cpu" if seed is None else seed.device
         seed = int(torch.randint(2**62, (), generator=seed, device=device))
     if not isinstance(seed, int):
         raise TypeError(
@@ -99,6 +113,11 @@ def split(key: Key, num: int = 2) -> tuple[Key, ...]:
     return (key,) * num
 
 
+def fork(shared: Key, rank: int) -> Key:
+    """torch keeps only 32 bits of a seed, so the ranks are added to one, and can't collide."""
+    return key((int(numpy_generator(shared).integers(2**32)) + rank) % 2**32)
+
+
 def numpy_generator(key: Key) -> np.random.Generator:
     seed = torch.randint(2**62, (2,), generator=key, device=key.device).tolist()
     return np.random.Generator(np.random.SFC64(seed))
@@ -106,7 +125,8 @@ def numpy_generator(key: Key) -> np.random.Generator:
 
 def uniform(key: Key, shape: Shape, like: Array) -> Array:
     size = math.prod(shape)
-    if size < _BULK or like.dtype != torch.float32 or not like.is_cpu or _IS_MAPPED.get():
+    is_bulk = size >= _BULK and like.dtype == torch.float32 and like.is_cpu
+    if not is_bulk or _IS_MAPPED.get() or torch_graphs.IS_TRACING.get():
         draws = torch.rand(shape, generator=key, dtype=like.dtype, device=key.device)
         return draws.clamp_min_(torch.finfo(like.dtype).eps / 4).to(like.device)
     words = key.bulk_source.random_raw((size + 1) // 2).view(np.uint32)[:size]
@@ -275,3 +295,7 @@ def checkpoint(fn: F) -> F:
 
 def jit(fn: F, static: tuple[str, ...] = ()) -> F:
     return fn
+
+
+def replay(fn: Callable[..., T], key: Key, *args: Any) -> T:
+    return fn(key, *args) if _IS_MAPPED.get() else torch_graphs.replay(fn, key, *args)

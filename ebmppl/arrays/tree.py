@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -57,3 +57,19 @@ def tree_leaves(tree: Any) -> list[Any]:
     leaves: list[Any] = []
     tree_map(leaves.append, tree)
     return leaves
+
+
+def tree_outline(tree: Any, leaf: Callable[[Any], Hashable]) -> Hashable:
+    """Equal for trees of one structure, with equal static fields, whose leaves look alike."""
+    parts: Iterable[tuple[Any, Any]]
+    static: tuple[Any, ...] = ()
+    if isinstance(tree, dict):
+        parts = tree.items()
+    elif type(tree) is list or isinstance(tree, tuple):
+        parts = enumerate(tree)
+    elif (names := _array_fields.get(type(tree))) is not None:
+        parts = ((name, getattr(tree, name)) for name in names)
+        static = tuple(getattr(tree, n) for n in tree.__dataclass_fields__ if n not in names)
+    else:
+        return None if tree is None else leaf(tree)
+    return id(type(tree)), static, tuple((key, tree_outline(x, leaf)) for key, x in parts)

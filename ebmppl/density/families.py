@@ -52,12 +52,6 @@ class Moments(NamedTuple):
     def of(cls, draws: np.ndarray) -> Moments:
         return cls(len(draws), draws.mean(0, dtype=np.float64), draws.var(0).astype(np.float64))
 
-    def merged(self, other: Moments) -> Moments:
-        count, gap = self.size + other.size, other.mean - self.mean
-        share = other.size / count
-        within = (1 - share) * self.variance + share * other.variance
-        return Moments(count, self.mean + share * gap, within + share * (1 - share) * gap**2)
-
 
 class Family(ABC):
     """How the units of a layer are distributed. `bias` is the declared logits or loc."""

@@ -34,6 +34,8 @@ class Link:
     strength: Array | None = None
     pattern: Stencil | None = field(default=None, metadata={"static": True})
     """For a convolution, whose atoms are its filters."""
+    known: Array | None = None
+    """If `value` has gaps, which of its units are there. The others are summed out."""
 
     @property
     def matrix(self) -> Array:
@@ -50,6 +52,7 @@ class Link:
         return self.scaled(unit)
 
     def scaled(self, per_unit: Array) -> Array:
+        per_unit = per_unit if self.known is None else self.known * per_unit
         return per_unit if self.strength is None else self.strength[..., None] * per_unit
 
     def drive(self, parent: Array) -> Array:
@@ -93,7 +96,8 @@ class Link:
             units = -0.5 * ((x - drive) / self.scale) ** 2 - (
                 ops.xp.log(self.scale) + HALF_LOG_TWO_PI
             )
-        return units.sum(-1) if self.strength is None else self.strength * units.sum(-1)
+        whole = (units if self.known is None else self.known * units).sum(-1)
+        return whole if self.strength is None else self.strength * whole
 
     def natural(self, drive: Array) -> Natural:
         """The term as the child's natural parameters, up to `log_prob` at 0."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from ebmppl.arrays import Array, backend, tree_map
 from ebmppl.density.families import HALF_LOG_TWO_PI, Gamma, Moments, Natural, Normal, SpikeAndSlab
-from ebmppl.density.target import Batch, Target, total
+from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 
 _HOT_SCALE = 2.0
@@ -62,14 +62,14 @@ def broad_reference(target: Target, chosen: Mapping[str, Natural]) -> Target:
     )
 
 
-def hot_naturals(target: Target, data: Batch | None) -> dict[str, Natural]:
+def hot_naturals(target: Target, visible: Values) -> dict[str, Natural]:
     """Where a broad reference should put continuous layers, from the data and the priors.
 
     Discrete layers stay uniform even in training. A reference that matched the data would seldom
     find the modes that a model grows far from them, which are the ones that it must unlearn.
     """
     naturals = {} if target.remainder is None else dict(target.remainder.guesses)
-    for name, x in ({} if data is None else data.visible).items():
+    for name, x in visible.items():
         xp, family, x = target.ops.xp, target[name].family, x.reshape((-1, x.shape[-1]))
         if isinstance(family, Normal):
             scale = xp.std(x, axis=0)

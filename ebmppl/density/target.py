@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -57,7 +57,7 @@ class Target:
     def batch_shape(self) -> Shape:
         """The axes along which the copies differ."""
         own = [(layer.natural, layer.value, layer.prior) for layer in self.layers]
-        per_unit = tree_leaves([own, [(link.bias, link.scale, link.value) for link in self.links]])
+        per_unit = tree_leaves([own, [(x.bias, x.scale, x.value, x.known) for x in self.links]])
         strengths = [c.strength for c in self.couplings], [link.strength for link in self.links]
         per_copy = tree_leaves([self.offset, strengths])
         shapes = [*(x.shape[:-1] for x in per_unit), *(x.shape for x in per_copy)]
@@ -210,7 +210,7 @@ class Target:
             replace(
                 link,
                 strength=take(0, link.strength),
-                **take(1, {"bias": link.bias, "scale": link.scale, "value": link.value}),
+                **take(1, {n: getattr(link, n) for n in ("bias", "scale", "value", "known")}),
             )
             for link in self.links
         )
@@ -220,40 +220,6 @@ class Target:
         """The same target, with these layers in place of their namesakes."""
         new = {layer.name: layer for layer in layers}
         return replace(self, layers=tuple(new.get(layer.name, layer) for layer in self.layers))
-
-
-@array_tree
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """Rows of data, and the model that is to explain them.
-
-    `model` is unclamped. With covariates, its arrays have a row axis as the data do.
-    """
-
-    model: Target
-    visible: Values
-    has_covariates: bool = field(metadata={"static": True})
-    log_z: Array | None = None
-    """Known at once for a directed model, whose every layer is normalized given its parents."""
-
-    @property
-    def core(self) -> Target:
-        """The part of the model that log Z depends on."""
-        return self.model.core() if self.log_z is None else Target((), (), self.log_z)
-
-    @functools.cached_property
-    def posterior(self) -> Target:
-        """The hidden layers that bear on each row, given it. Its mass is exp(−free energy)."""
-        return self.model.given(self.visible).core()
-
-    @property
-    def hidden(self) -> tuple[Layer, ...]:
-        """The posterior's layers, as the model has them."""
-        return tuple(self.model[name] for name in self.posterior.names)
-
-    @property
-    def rows(self) -> Shape:
-        return np.broadcast_shapes(*(tuple(x.shape[:-1]) for x in self.visible.values()))
 
 
 def _observed(link: Link, values: Mapping[str, Array]) -> Link:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ebmppl.arrays import Array, Key, Shape, array_tree, backend, tree_map
 from ebmppl.density.families import Family, Natural
@@ -66,6 +66,13 @@ class Layer:
     def shifted(self, field: Array) -> Layer:
         """The same layer under an extra field."""
         return self.with_linear(self.natural.linear + field)
+
+    def clamped(self, value: Array, mask: Array) -> Layer:
+        """The same layer, with the units under `mask` held at `value` too."""
+        where = backend(mask).xp.where
+        if self.mask is None:
+            return replace(self, value=where(mask, value, 0.0), mask=mask)
+        return replace(self, value=where(mask, value, self.value), mask=mask | self.mask)
 
     def pinned(self, x: Array) -> Array:
         """`x` with the clamped units of a partly clamped layer put back."""

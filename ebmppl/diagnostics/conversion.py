@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,9 @@ def container_of(draws: Any, with_likelihood: bool = False) -> Any:
     rows = (
         pointwise(posterior, (draws._args, draws._kwargs)) if with_likelihood and pointwise else {}
     )
-    return from_arrays(posterior, {name: as_numpy(x) for name, x in stats.items()}, rows)
+    stats = {name: as_numpy(x) for name, x in stats.items()}
+    named = getattr(kernel, "_columns", None) if with_likelihood else None
+    return from_arrays(posterior, stats, rows, named and named((draws._args, draws._kwargs)))
 
 
 def arrays_of(draws: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
@@ -74,18 +76,32 @@ def from_arrays(
     posterior: Mapping[str, np.ndarray],
     stats: Mapping[str, np.ndarray],
     log_likelihood: Mapping[str, np.ndarray] | None = None,
+    columns: Mapping[str, Sequence[str]] | None = None,
     **attrs: Any,
 ) -> Any:
-    """Wrap arrays shaped (chain, draw, ...) without copying them. `attrs` go on the posterior."""
+    """Wrap arrays shaped (chain, draw, ...) without copying them. `attrs` go on the posterior.
+
+    `columns` has names for the last axis of some sites.
+    """
     import arviz  # slow to import, and training doesn't need it
 
     given = {"posterior": posterior, "sample_stats": stats, "log_likelihood": log_likelihood}
     groups = {name: dict(arrays) for name, arrays in given.items() if arrays}
+    named = {n: x for n, x in (columns or {}).items() if n in posterior and posterior[n].ndim > 2}
+    labels = {
+        "coords": {f"{name}_column": list(names) for name, names in named.items()},
+        "dims": {
+            n: [*(f"{n}_dim_{i}" for i in range(posterior[n].ndim - 3)), f"{n}_column"]
+            for n in named
+        },
+    }
     with warnings.catch_warnings():
         # More chains than draws is usual here, and no sign of swapped axes.
         warnings.filterwarnings("ignore", "(?i).*(more chains|longer than draw).*")
         is_old = arviz.__version__.startswith("0.")
-        container = arviz.from_dict(**groups) if is_old else arviz.from_dict(groups)
+        container = (
+            arviz.from_dict(**groups, **labels) if is_old else arviz.from_dict(groups, **labels)
+        )
     container.posterior.attrs.update(attrs)
     return container
 

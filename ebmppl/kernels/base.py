@@ -5,9 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from ebmppl.arrays import Array, Key, Shape, backend, compiled
+from ebmppl.arrays import Array, Key, Shape, backend, compiled, replayed
+from ebmppl.density.batch import Batch
 from ebmppl.density.path import broadened, spread
-from ebmppl.density.target import Batch, Target, Values
+from ebmppl.density.target import Target, Values
 
 Info = dict[str, Array]
 """A step's figures, whose leading axes are the batch's. "lp" is the unnormalized log density."""
@@ -91,6 +92,11 @@ def start(
     return kernel.init(target, first_values(key, target, batch_shape, given), data)
 
 
+@replayed
+def stepped(key: Key, target: Target, kernel: Kernel, state: Any, tune: bool) -> tuple[Any, Info]:
+    return kernel.step(key, target, state, tune)
+
+
 def advance(
     key: Key, target: Target, kernel: Kernel, state: Any, count: Any, tune: bool
 ) -> tuple[Key, Any]:
@@ -99,7 +105,7 @@ def advance(
 
     def step(_: Any, carry: tuple[Key, Any]) -> tuple[Key, Any]:
         key, step_key = ops.split(carry[0])
-        return key, kernel.step(step_key, target, carry[1], tune)[0]
+        return key, stepped(step_key, target, kernel, carry[1], tune)[0]
 
     return ops.loop(count, step, (key, state))
 

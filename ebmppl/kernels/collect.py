@@ -11,7 +11,7 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, compiled
 from ebmppl.density.target import Target
-from ebmppl.kernels.base import Kernel, advance, compiled_advance
+from ebmppl.kernels.base import Kernel, advance, compiled_advance, stepped
 
 DISCRETE_DTYPE = np.int32
 """Draws of discrete sites. ArviZ misreads floats and bools, and `v.T @ h` overflows in int8."""
@@ -96,7 +96,7 @@ def _draw(
         if thinning > 1:
             key, state = advance(key, target, kernel, state, thinning - 1, tune=False)
         key, step_key = ops.split(key)
-        state, info = kernel.step(step_key, target, state, False)
+        state, info = stepped(step_key, target, kernel, state, False)
         lp = info["lp"].reshape((len(info["lp"]), -1)).sum(-1)  # over the rows
         values = {name: narrowed(name, state.values[name]) for name in sites}
         return (key, state), (values, {**info, "lp": lp})

@@ -11,8 +11,9 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, Shape, array_tree, backend, tree_map
 from ebmppl.density import propriety
+from ebmppl.density.batch import Batch
 from ebmppl.density.exact import log_mass
-from ebmppl.density.target import Batch, Target, Values, total
+from ebmppl.density.target import Target, Values, total
 from ebmppl.kernels.base import Info, Kernel, Tune, advance, batch_shape_of, start
 from ebmppl.kernels.metropolis import Scales, acceptance, accepted
 

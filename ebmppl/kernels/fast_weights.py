@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Key, tree_map
+from ebmppl.density.batch import Batch
 from ebmppl.density.exact import log_mass
 from ebmppl.density.shift import Shift
-from ebmppl.density.target import Batch, Target, Values
+from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import Info, Kernel, Tune, batch_shape_of
 
 

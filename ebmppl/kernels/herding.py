@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ebmppl.arrays import Array, Key, Shape, tree_leaves, tree_map
+from ebmppl.density.batch import Batch
 from ebmppl.density.graph import sweep_order
 from ebmppl.density.shift import Shift
-from ebmppl.density.target import Batch, Target, Values, total
+from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.kernels.base import Info, Kernel, Tune, batch_shape_of
 from ebmppl.kernels.conditional import redraw

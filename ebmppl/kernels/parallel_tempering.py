@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Natural
 from ebmppl.density.path import between, broad_reference, hot_naturals
-from ebmppl.density.target import Batch, Target, Values
+from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import ChainState, Info, Kernel, PlainKernel, Tune, batch_shape_of
 from ebmppl.kernels.ladder import Ladder
 from ebmppl.kernels.metropolis import acceptance
@@ -52,7 +53,12 @@ class ParallelTempering(Kernel):
         is_due = ops.asarray((size - np.arange(size - 1)) % 2 == 1)
         replicas, ladder = self.kernel.init(target, stacked, data), Ladder.even(size, like)
         return State(
-            replicas, ladder, hot_naturals(target, data), is_due, zeros + _UNSEEN, zeros[0]
+            replicas,
+            ladder,
+            hot_naturals(target, data.visible if data else {}),
+            is_due,
+            zeros + _UNSEEN,
+            zeros[0],
         )
 
     def step(self, key: Key, target: Target, state: State, tune: Tune) -> tuple[State, Info]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ebmppl.arrays import Key, backend
+from ebmppl.density.batch import Batch
 from ebmppl.density.graph import heaviest_independent_set, sweep_order
-from ebmppl.density.target import Batch, Target, Values, total
+from ebmppl.density.target import Target, Values, total
 from ebmppl.kernels.base import ChainState, Info, PlainKernel, Tune, batch_shape_of
 from ebmppl.kernels.conditional import redraw
 from ebmppl.kernels.hmc import Hamiltonian

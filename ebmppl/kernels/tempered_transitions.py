@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Key, tree_map
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Natural
 from ebmppl.density.path import between, broad_reference, hot_naturals
-from ebmppl.density.target import Batch, Target, Values
+from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import ChainState, Info, Kernel, PlainKernel, Tune, batch_shape_of
 from ebmppl.kernels.ladder import Ladder
 from ebmppl.kernels.metropolis import acceptance, accepted
@@ -42,7 +43,7 @@ class TemperedTransitions(Kernel):
         cold = self.kernel.init(target, values, data)
         tunings = tree_map(lambda x: xp.broadcast_to(x, (count, *x.shape)), cold.tuning)
         ladder = Ladder.even(self.num_temperatures, target.offset)
-        return State(cold, tunings, ladder, hot_naturals(target, data))
+        return State(cold, tunings, ladder, hot_naturals(target, data.visible if data else {}))
 
     def step(self, key: Key, target: Target, state: State, tune: Tune) -> tuple[State, Info]:
         ops, xp, batch_shape = target.ops, target.ops.xp, batch_shape_of(state.values)

@@ -21,6 +21,7 @@ from ebmppl.numpyro.optimizers import NumPyroOptimizer
 from ebmppl.posteriors.networks import Network
 from ebmppl.posteriors.stages import Unrolled
 from ebmppl.ppl.codecs import Index
+from ebmppl.ppl.columns import LabelledParams
 from ebmppl.ppl.host import UNTRACEABLE, Description, Hook, Host, Message, Optimizer
 
 
@@ -182,5 +183,11 @@ class NumPyroHost:
     def unvalidated(self) -> AbstractContextManager[Any]:
         return numpyro.validation_enabled(False)
 
+
+jax.tree_util.register_pytree_node(
+    LabelledParams,
+    lambda x: ([dict(x)], tuple(x.columns.items())),
+    lambda columns, parts: LabelledParams(parts[0], dict(columns)),
+)
 
 HOST: Host = NumPyroHost()

@@ -23,8 +23,8 @@ from ebmppl.ppl import (
     tempered_samplers,
 )
 from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.data import Call
 from ebmppl.ppl.host import Model
-from ebmppl.ppl.reader import Call
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any] | None
@@ -96,7 +96,8 @@ class NumPyroSampler(samplers.Sampler, MCMCKernel):
             new, info = self._kernel.step(step_key, declaration.target, state.kernel_state, tune)
             return _wrapped(declaration, new, info, state.warmup_left - tune, key)
 
-        return step_one(state) if is_prng_key(state.rng_key) else jax.vmap(step_one)(state)
+        with HOST.ops.precisely():
+            return step_one(state) if is_prng_key(state.rng_key) else jax.vmap(step_one)(state)
 
     def refresh(self, state: MCMCState, model_args: Args, model_kwargs: Kwargs) -> MCMCState:
         """A step reads nothing that depends on the other blocks from the state."""

@@ -15,9 +15,10 @@ from ebmppl.numpyro.host import HOST
 from ebmppl.posteriors.base import Guided
 from ebmppl.ppl import chain_free_losses, contrastive_losses, losses
 from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.data import Call
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.host import Model, Params
-from ebmppl.ppl.reader import Call, Reader
+from ebmppl.ppl.reader import Reader
 
 _CHAINS = "ebmppl_chains"
 
@@ -38,6 +39,7 @@ class _Guide:
             declaration = reader.assemble(reader.record((args, kwargs), seed=key))
         objective._check_for_svi(declaration, self.inner)
         reader.check_rows(declaration)
+        objective._pinned = reader.pinned or objective._pinned
         if self.inner is not None:
             self.inner._declared_weights(declaration.batch)
         if objective.is_persistent:
@@ -50,6 +52,8 @@ class NumPyroLoss(losses.Loss, ELBO):
     host = HOST
     can_infer_discrete = True
     num_particles = 1
+    _pinned: set[str] | None = None
+    """Found as `SVI` starts, since a compiled step can't look at a bias."""
 
     def guide(self, guide: Guide | None = None) -> Model:
         """What to give `SVI` beside this objective: `guide`, if any, and any persistent chains."""
@@ -84,6 +88,7 @@ class NumPyroLoss(losses.Loss, ELBO):
             inner = self._inside_foreign_guide(guide, call)
         key, model_key = jax.random.split(HOST.ops.key(rng_key))
         reader = Reader(HOST, model, has_data=True)
+        reader.pinned = self._pinned
         declaration = reader.assemble(reader.record(call, param_map, seed=model_key))
         weights = {} if inner is None else inner._weights(param_map)
         return key, declaration, Guided(self._check_for_svi(declaration, inner), weights)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import SVI
 
-from ebmppl.arrays import Array, jax_backend
-from ebmppl.ppl.host import Params, R
+from ebmppl.arrays import Array, Key, Team, jax_backend
+from ebmppl.ppl.host import LossFunction, Params, R
 
 
 class NumPyroOptimizer:
@@ -36,11 +36,14 @@ class NumPyroOptimizer:
     def params(self, state: Any) -> Params:
         return self._constrained(self._optim.get_params(state))
 
-    def step(self, state: Any, loss: Callable[[Params], tuple[Array, R]]) -> tuple[Any, Array, R]:
-        (value, extra), state = self._optim.eval_and_update(
-            lambda free: loss(self._constrained(free)), state
-        )
-        return state, value, extra
+    def step(
+        self, state: Any, loss: LossFunction[R], key: Key, inputs: Any, team: Team
+    ) -> tuple[Any, Array, R]:
+        (value, extra), slopes = jax.value_and_grad(
+            lambda free: loss(key, self._constrained(free), inputs), has_aux=True
+        )(self._optim.get_params(state))
+        value, slopes = team.averaged((value, slopes))
+        return self._optim.update(slopes, state, value=value), value, extra
 
     def with_rows(self, state: Any, name: str, is_new: Array, rows: Array) -> Any:
         """Every optimizer holds its params as leaves, and hands back the same objects."""

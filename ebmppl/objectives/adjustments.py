@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from ebmppl.arrays import Array, backend, detached, tree_leaves, tree_map
 from ebmppl.density import exact
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import SpikeAndSlab
 from ebmppl.density.shift import Shift
-from ebmppl.density.target import Batch, Target, Values, total
+from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.errors import check_fraction, check_positive
 from ebmppl.objectives.base import fantasy_log_mass
@@ -39,7 +40,7 @@ class Adjustments:
             )
         if self.sparsity_target is None:
             return
-        if not _switched(posterior):
+        if not _switched(batch):
             raise ValueError(
                 "sparsity_target is for hidden units that are on or off, but this model has none "
                 "with an exact conditional. Leave it out."
@@ -57,7 +58,7 @@ class Adjustments:
         if self.enhanced_gradient:
             terms.append(_enhancement(batch, phase, chains))
         if self.sparsity_target is not None:
-            for name in _switched(batch.posterior):
+            for name in _switched(batch):
                 rates = _rates(batch.posterior, name, phase.means)
                 terms.append(self.sparsity_weight * sparsity_penalty(rates, self.sparsity_target))
         for c in batch.model.couplings if self.weight_decay else ():
@@ -66,11 +67,11 @@ class Adjustments:
         return total(terms)
 
 
-def _switched(posterior: Target) -> list[str]:
+def _switched(batch: Batch) -> list[str]:
     def has_switch(layer: Layer) -> bool:
         return layer.family.states is not None or isinstance(layer.family, SpikeAndSlab)
 
-    names = [layer.name for layer in posterior.layers if has_switch(layer)]
+    posterior, names = batch.posterior, [x.name for x in batch.hidden if has_switch(x)]
     return [n for n in names if n not in posterior.non_conjugate and not posterior.links_from(n)]
 
 

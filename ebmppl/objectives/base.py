@@ -7,9 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from ebmppl.arrays import Array, Key, backend, detached
 from ebmppl.density import exact
+from ebmppl.density.batch import Batch
 from ebmppl.density.graph import heaviest_independent_set
-from ebmppl.density.target import Batch, Values
+from ebmppl.density.target import Values
 from ebmppl.density.terms import Layer
+from ebmppl.errors import quoted
 from ebmppl.posteriors.base import MAX_TRAINING_BITS, Guided, Inference, Phase, Summed
 
 
@@ -66,6 +68,7 @@ class ChainFree(Objective):
 
     def check(self, batch: Batch, inference: Inference) -> None:
         check_undirected(self, batch)
+        check_whole(self, batch)
         name, plan = type(self).__name__, exact.plan(batch.posterior)
         if plan.num_states > 2**MAX_TRAINING_BITS:
             raise ValueError(
@@ -100,6 +103,14 @@ def check_undirected(objective: Objective, batch: Batch) -> None:
         raise ValueError(
             f"{type(objective).__name__} is a way around an unknown log Z, but this model is "
             "directed, so its log Z is constant. Use ebm.ExactLikelihood(), with any guide."
+        )
+
+
+def check_whole(objective: Objective, batch: Batch) -> None:
+    if batch.known:
+        raise ValueError(
+            f"{type(objective).__name__} needs whole rows, but {quoted(batch.known)} has gaps. Use "
+            "fit's default objective, or fill the gaps first with ebm.impute."
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ebmppl.density.target import Batch
+from ebmppl.density.batch import Batch
 from ebmppl.kernels.base import Kernel
 from ebmppl.objectives.adjustments import Adjustments
 from ebmppl.objectives.base import TwoPhase, check_undirected

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebmppl.arrays import Array, Key, backend, detached
-from ebmppl.density.target import Batch, Values
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Values
 from ebmppl.errors import quoted
 from ebmppl.kernels.base import advance, start
 from ebmppl.objectives.base import fantasy_log_mass
@@ -37,7 +38,10 @@ class ContrastiveDivergence(Contrastive):
         self, key: Key, batch: Batch, phase: Phase, state: None
     ) -> tuple[Array, Any]:
         draw_key, key = backend(key).split(key)
-        chains = self.chains_from(key, batch, phase.drawn(draw_key))
+        drawn = phase.drawn(draw_key)
+        if not batch.known.keys() <= drawn.keys():  # gaps that were summed out
+            drawn = detached(batch).filled(draw_key) | drawn
+        chains = self.chains_from(key, batch, drawn)
         return fantasy_log_mass(batch, chains) + self.adjustments.loss(batch, phase, chains), None
 
     def chains_from(self, key: Key, batch: Batch, hidden: Values) -> Values:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ebmppl.arrays import Array, Key
 from ebmppl.density import exact
-from ebmppl.density.target import Batch
+from ebmppl.density.batch import Batch
 from ebmppl.objectives.base import TwoPhase
 from ebmppl.posteriors.base import Inference, Phase, Summed
 

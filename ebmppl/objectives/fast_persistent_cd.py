@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Key, detached
 from ebmppl.density import exact, shift
+from ebmppl.density.batch import Batch
 from ebmppl.density.shift import Shift
-from ebmppl.density.target import Batch, Target, Values
+from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import advance
 from ebmppl.objectives.base import fantasy_log_mass
 from ebmppl.objectives.persistent_cd import PersistentCD

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ebmppl.arrays import Array, Key
 from ebmppl.density import exact
-from ebmppl.density.target import Batch, total
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import total
 from ebmppl.objectives.monitor import pseudo_log_likelihood
 from ebmppl.posteriors.base import Guided, Inference, Summed
 
@@ -13,7 +14,7 @@ def figure_names(batch: Batch, inference: Inference, has_log_z: bool) -> list[st
     """From the most telling down. `has_log_z` says whether an exact log Z is worth its cost."""
     if batch.log_z is not None:
         return [inference.figure]
-    if isinstance(inference, Summed):
+    if isinstance(inference, Summed) and not batch.known:
         return [inference.figure] * has_log_z + ["pseudo_log_likelihood"]
     if has_log_z:
         return [inference.figure]
@@ -31,11 +32,13 @@ def figure(name: str, key: Key, batch: Batch, guide: Guided, budget: int) -> Arr
 
 
 def _reconstruction(batch: Batch, guide: Guided) -> Array:
-    """The log-probability of each visible unit, given the rest of the row and the codes."""
+    """The log-probability of each known unit, given the rest of the row and the codes."""
     values, terms = batch.visible | guide.inference.codes(batch, guide.weights).means, []
-    for name, x in batch.visible.items():
-        layer = batch.model.conditional(name, values)
+    for name in batch.visible:
+        layer, x = batch.model.conditional(name, values), values[name]
         if (coupling := batch.model.self_coupling(name)) is not None:
             layer = layer.shifted(coupling.field_from(name, x))
+        if name in batch.known:  # a gap that is held fixed adds nothing
+            layer = layer.clamped(x, ~batch.known[name])
         terms.append(layer.score(x) - layer.log_normalizer())
     return total(terms)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ebmppl.arrays import Array, Key
-from ebmppl.density.target import Batch
+from ebmppl.density.batch import Batch
 from ebmppl.objectives.base import TwoPhase
 from ebmppl.posteriors.base import Inference, Phase
 

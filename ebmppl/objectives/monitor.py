@@ -9,8 +9,9 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, tree_map
 from ebmppl.density import exact
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Normal
-from ebmppl.density.target import Batch, total
+from ebmppl.density.target import total
 from ebmppl.objectives.neighbours import Neighbours
 from ebmppl.objectives.pseudo_likelihood import surprise
 

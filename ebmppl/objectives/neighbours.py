@@ -11,7 +11,7 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, tree_map
 from ebmppl.density import exact
-from ebmppl.density.target import Batch
+from ebmppl.density.batch import Batch
 from ebmppl.density.terms import Layer
 
 _MAX_WRITTEN_OUT = 2**22
@@ -91,7 +91,10 @@ class Neighbours:
     def log_ratios(self, groups: Array, values: Array) -> Array:
         """log p̃(changed row) − log p̃(row), for `values` shaped (n, count, *rows, group_size)."""
         change = self._by_evaluation if self.is_evaluated else self._by_fields
-        return change(groups, values) - self._log_mass
+        ratios = change(groups, values) - self._log_mass
+        if self.layer.mask is None:
+            return ratios
+        return self._ops.xp.where(self.chosen(self.layer.mask, groups)[..., 0], -math.inf, ratios)
 
     def _by_fields(self, groups: Array, values: Array) -> Array:
         name, seen = self.layer.name, self.seen(groups)

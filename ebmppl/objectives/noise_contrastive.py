@@ -10,8 +10,9 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, Shape, backend
 from ebmppl.density import exact
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Natural, Normal, SpikeAndSlab
-from ebmppl.density.target import Batch, Target, Values, total
+from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.objectives.base import ChainFree
 
@@ -41,6 +42,8 @@ class NoiseContrastive(ChainFree):
     def obstacle(self, visible: Layer) -> str | None:
         if isinstance(visible.family, SpikeAndSlab):
             return "needs units that are wholly discrete or continuous. Use ebm.PersistentCD."
+        if visible.mask is not None:
+            return "would draw noise that its pinned units forbid. Use ebm.PseudoLikelihood."
         if self.noise or visible.family.states is not None or isinstance(visible.family, Normal):
             return None
         return "has no default noise for that. Give it one, or use ebm.PersistentCD."

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, detached
-from ebmppl.density.target import Batch, Values
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Values
 from ebmppl.kernels.base import advance, compiled_start
 from ebmppl.objectives.base import fantasy_log_mass
 from ebmppl.objectives.contrastive import Contrastive
@@ -37,7 +38,8 @@ class PersistentCD(Contrastive):
         batch = detached(batch)
         rows = backend(key).asarray(np.arange(self.num_chains) % math.prod(batch.rows))
         core = batch.core
-        visible = {name: x for name, x in batch.visible.items() if name in core.names}
+        gap_key, key = backend(key).split(key) if batch.known else (key, key)
+        visible = {name: x for name, x in batch.filled(gap_key).items() if name in core.names}
         given = {name: x.reshape((-1, x.shape[-1]))[rows] for name, x in visible.items()}
         data = Batch(core, visible, has_covariates=False)
         return compiled_start(key, core, self.kernel, (self.num_chains,), given, data)

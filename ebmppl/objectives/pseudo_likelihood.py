@@ -6,7 +6,8 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from ebmppl.arrays import Array, Key, backend
-from ebmppl.density.target import Batch, total
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import total
 from ebmppl.density.terms import Layer
 from ebmppl.objectives.base import ChainFree
 from ebmppl.objectives.neighbours import Neighbours

@@ -8,8 +8,9 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, tree_map
 from ebmppl.density import exact
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Normal
-from ebmppl.density.target import Batch, Values, total
+from ebmppl.density.target import Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.objectives.base import ChainFree
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from ebmppl.arrays import Array, Key, Shape, backend, compiled
+from ebmppl.arrays import Array, Key, Shape, backend, compiled, replayed
 from ebmppl.density.exact import log_mass
 from ebmppl.density.families import Moments
 from ebmppl.density.graph import summable
@@ -122,23 +122,31 @@ def _climb(
     batch_shape: Shape,
 ) -> tuple[Key, ChainState, Array]:
     """Climb `count` rungs. `state` holds the layers that are not summed out of the weights."""
-    ops, target = backend(key), route.target
+    ops = backend(key)
 
     def climb_one(i: Any, carry: tuple[Key, ChainState, Array]) -> tuple[Key, ChainState, Array]:
-        key, state, gained = carry
-        key, summed_key, kept_key = ops.split(key, 3)
-        below, above = route.given(state.values, betas[i], betas[i + 1])
-        mass = log_mass(above)
-        gained = gained + ops.xp.where(mass == -math.inf, mass, mass - log_mass(below))
-        if state.values:
-            rung, summed = route.at(betas[i + 1]), above.sample(summed_key, batch_shape)
-            if target.needs_hmc:  # which sums them out again, as it did when it was tuned
-                whole = state._replace(values=state.values | summed)
-                new = BlockGibbs().step(kept_key, rung, whole, False)[0].values
-                state = state._replace(values={name: new[name] for name in state.values})
-            else:
-                state, _ = BlockGibbs().step(kept_key, rung.given(summed), state, False)
-        return key, state, gained
+        key, rung_key = ops.split(carry[0])
+        state, gain = _rung(rung_key, route, carry[1], betas[i], betas[i + 1], batch_shape)
+        return key, state, carry[2] + gain
 
-    zero = ops.asarray(np.zeros(batch_shape), target.offset)
+    zero = ops.asarray(np.zeros(batch_shape), route.target.offset)
     return ops.loop(count, climb_one, (key, state, zero))
+
+
+@replayed
+def _rung(
+    key: Key, route: Route, state: ChainState, low: Array, high: Array, batch_shape: Shape
+) -> tuple[ChainState, Array]:
+    ops = backend(key)
+    summed_key, kept_key = ops.split(key)
+    below, above = route.given(state.values, low, high)
+    mass = log_mass(above)
+    gain = ops.xp.where(mass == -math.inf, mass, mass - log_mass(below))
+    if not state.values:
+        return state, gain
+    rung, summed = route.at(high), above.sample(summed_key, batch_shape)
+    if not route.target.needs_hmc:
+        return BlockGibbs().step(kept_key, rung.given(summed), state, False)[0], gain
+    # HMC sums them out again, as it did when it was tuned.
+    new = BlockGibbs().step(kept_key, rung, state._replace(values=state.values | summed), False)[0]
+    return state._replace(values={name: new.values[name] for name in state.values}), gain

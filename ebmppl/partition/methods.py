@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from ebmppl.arrays import Array, Key, backend, compiled
+from ebmppl.arrays import Array, Key, Team, backend, compiled
 from ebmppl.density import exact
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Moments
 from ebmppl.density.path import matched_reference
 from ebmppl.density.routes import Geometric, Polyline, Route
-from ebmppl.density.target import Batch, Target
+from ebmppl.density.target import Target
 from ebmppl.errors import check_count, warn
 from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
@@ -38,10 +40,16 @@ class Settings:
     num_chains: int
     num_temperatures: int
     progress_bar: bool
+    team: Team
+    """Its workers share the chains."""
 
     def __post_init__(self) -> None:
         check_count("num_chains", self.num_chains, minimum=2)
         check_count("num_temperatures", self.num_temperatures, minimum=2)
+
+    @property
+    def own_chains(self) -> slice:
+        return self.team.share(int(self.num_chains), "num_chains")
 
     def is_exact(self, target: Target) -> bool:
         """Whether `target` will be summed exactly. Raises if that is asked for, but too costly."""
@@ -51,7 +59,7 @@ class Settings:
 
 
 def estimate_log_mass(
-    blocks: Sequence[Target],
+    blocks: Iterable[Target],
     settings: Settings,
     data: DataSummary | None = None,
     path: Sequence[Target] = (),
@@ -60,9 +68,10 @@ def estimate_log_mass(
 
     Annealing passes through the targets of `path`, if there are any.
     """
-    ops, like = blocks[0].ops, blocks[0].offset
-    if not blocks[0].layers or settings.is_exact(blocks[0]):
-        log_masses = _joined([ops.to_numpy(_exact_log_mass(block)) for block in blocks], axis=0)
+    first = next(blocks := iter(blocks))
+    ops, like, blocks = first.ops, first.offset, itertools.chain([first], blocks)
+    if not first.layers or settings.is_exact(first):
+        log_masses = _joined([ops.to_numpy(_exact_log_mass(block)) for block in blocks])
         return summarized(log_masses, 0.0, "exact", like)
 
     def reference(key: Key, target: Target) -> Target:
@@ -81,10 +90,10 @@ def estimate_log_mass(
 
     betas = np.linspace(0, 1, settings.num_temperatures)
     if settings.method == "raise":
-        return _reversed(blocks[0], settings, route, betas, data)
-    weights = annealed(blocks, settings, route, betas)
-    _warn_if_uneven(weights)
-    return summarized(weights.log_mean, weights.stderr, "ais", like)
+        return _reversed(first, settings, route, betas, data)
+    log_masses, stderrs, effective = annealed(blocks, settings, route, betas)
+    _warn_if_uneven(int(settings.num_chains), float(effective.min()))
+    return summarized(log_masses, stderrs, "ais", like)
 
 
 def _reversed(
@@ -99,25 +108,30 @@ def _reversed(
     Each weight is unbiased for a row's probability under the annealing chain, over its unnormalized
     one. So the mean of their logs tends to put log Z high.
     """
-    if data is None:
+    if data is None or data()[0].known:
         raise ValueError(
-            "Reverse AIS starts from rows of the data, and needs one log Z for all of them. Pass "
-            'data that have no covariates, or use method="ais".'
+            "Reverse AIS starts from whole rows of the data, and needs one log Z for all of them. "
+            'Pass data that have no covariates or gaps, or use method="ais".'
         )
-    ops, count, batch = target.ops, int(settings.num_chains), data()[0]
-    pilot_key, start_key, key = ops.split(settings.key, 3)
-    rows = np.arange(count) * batch.rows[0] // count
+    ops, batch, team = target.ops, data()[0], settings.team
+    pilot_key, start_key, key = ops.split(team.own_key(settings.key), 3)
+    rows = (np.arange(settings.num_chains) * batch.rows[0] // settings.num_chains)[
+        settings.own_chains
+    ]
+    count = len(rows)
     visible = {name: ops.take(x, rows, axis=0) for name, x in batch.visible.items()}
     posterior = batch.model.given(visible)
     start = visible | (ais.pilot(start_key, posterior, (count,)).values if posterior.layers else {})
     with _progress(len(betas), settings) as bar:
         ladder = np.append(1, betas[::-1])  # a first step at the target itself
         log = ais.anneal(key, route(pilot_key, target), count, ladder, bar.update, start).log
-    return summarized(-log.mean(0), log.std(ddof=1) / count**0.5, "raise", target.offset)
+    log = np.concatenate(team.gathered(log))
+    return summarized(-log.mean(0), log.std(ddof=1) / len(log) ** 0.5, "raise", target.offset)
 
 
 def _progress(num_steps: int, settings: Settings) -> Any:
-    return tqdm(total=num_steps, desc="anneal", unit="step", disable=not settings.progress_bar)
+    is_shown = settings.progress_bar and settings.team.leads
+    return tqdm(total=num_steps, desc="anneal", unit="step", disable=not is_shown)
 
 
 def summarized(
@@ -130,21 +144,25 @@ def summarized(
 
 
 def annealed(
-    blocks: Sequence[Target],
+    blocks: Iterable[Target],
     settings: Settings,
     route: Callable[[Key, Target], Route],
     betas: np.ndarray,
-) -> ais.Weights:
-    """AIS on each of the `blocks`, along its own `route`."""
-    key, num_chains, parts = settings.key, int(settings.num_chains), []
-    targets = [part for block in blocks for part in _parts(block, num_chains)]
-    with _progress(len(targets) * (len(betas) - 1), settings) as bar:
-        for target in targets:
+) -> list[np.ndarray]:
+    """AIS on each of the `blocks`, along its own `route`.
+
+    Returns the log masses, their standard errors, and the effective numbers of runs.
+    """
+    team, share, found = settings.team, settings.own_chains, []
+    key, num_chains = team.own_key(settings.key), share.stop - share.start
+    with _progress(0, settings) as bar:
+        for target in (x for block in blocks for x in _parts(block, int(settings.num_chains))):
+            bar.total += len(betas) - 1
             key, pilot_key, run_key = backend(key).split(key, 3)
-            parts.append(
-                ais.anneal(run_key, route(pilot_key, target), num_chains, betas, bar.update).log
-            )
-    return ais.Weights(_joined(parts, axis=1))
+            own = ais.anneal(run_key, route(pilot_key, target), num_chains, betas, bar.update)
+            weights = ais.Weights(np.concatenate(team.gathered(own.log)))
+            found.append((weights.log_mean, weights.stderr, weights.effective_size))
+    return [_joined(parts) for parts in zip(*found, strict=True)]
 
 
 def _parts(target: Target, num_chains: int) -> Iterator[Target]:
@@ -156,12 +174,11 @@ def _parts(target: Target, num_chains: int) -> Iterator[Target]:
         yield target.rows(slice(first, first + step))
 
 
-def _joined(parts: list[np.ndarray], axis: int) -> np.ndarray:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _warn_if_uneven(weights: ais.Weights) -> None:
-    num_chains, effective = len(weights.log), float(weights.effective_size.min())
+def _warn_if_uneven(num_chains: int, effective: float) -> None:
     if effective < max(_MIN_EFFECTIVE_SHARE * num_chains, min(_MIN_EFFECTIVE_RUNS, num_chains / 2)):
         warn(
             f"A few AIS weights dominate: the {num_chains} runs count for only {effective:.1f} of "

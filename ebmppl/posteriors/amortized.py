@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from ebmppl.arrays import Array, Key, Shape, backend, detached
 from ebmppl.density import exact
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Normal
 from ebmppl.density.graph import heaviest_independent_set
 from ebmppl.density.priors import Exponential
-from ebmppl.density.target import Batch, Target, Values, total
+from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.errors import quoted
 from ebmppl.posteriors import bound, mean_field, outputs

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ebmppl.arrays import Array, Key, backend, detached, tree_map
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Normal
 from ebmppl.density.links import Link
 from ebmppl.density.priors import Exponential
-from ebmppl.density.target import Batch, Target, Values
+from ebmppl.density.target import Target, Values
 from ebmppl.errors import check_choice, check_fraction, check_positive
 from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, common_obstacle
 from ebmppl.posteriors.networks import Network, visible_inputs

@@ -9,7 +9,8 @@ from typing import ClassVar, NamedTuple
 
 from ebmppl.arrays import Array, Key, Shape, array_tree, detached
 from ebmppl.density import exact
-from ebmppl.density.target import Batch, Target, Values
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Target, Values
 from ebmppl.errors import quoted
 from ebmppl.posteriors.factors import Factors, draw
 
@@ -49,6 +50,8 @@ class Inference(ABC):
 
     figure: ClassVar[str]
     """The name of `score` less log Z."""
+    takes_gaps: ClassVar[bool] = False
+    """Whether it sees the data only through the posterior, and so never takes a gap for a 0."""
 
     @abstractmethod
     def obstacle(self, posterior: Target) -> str | None:
@@ -100,15 +103,16 @@ class Summed(Inference):
     """No guide at all: the hidden layers are summed out."""
 
     max_bits: int = MAX_TRAINING_BITS
-    figure = "log_likelihood"
+    figure, takes_gaps = "log_likelihood", True
 
     def obstacle(self, posterior: Target) -> str | None:
         if (plan := exact.plan(posterior)).num_states <= 2**self.max_bits:
             return None
         return (
-            "The hidden units are coupled to each other, or compete to explain the data, so each "
-            f"row would need a sum over {plan}; the limit is 2^{self.max_bits} states. Give a "
-            "guide, such as ebm.MeanFieldGuide(model): under SVI, as objective.guide(guide)."
+            "The hidden units are coupled to each other or to gaps, or compete to explain the "
+            f"data, so each row would need a sum over {plan}; the limit is 2^{self.max_bits} "
+            "states. Give a guide, such as ebm.MeanFieldGuide(model): under SVI, as "
+            "objective.guide(guide)."
         )
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
@@ -130,12 +134,14 @@ class Guided:
     weights: Weights
 
 
-def common_obstacle(posterior: Target) -> str | None:
+def common_obstacle(posterior: Target, takes_clamps: bool = False) -> str | None:
     """What stops every guide."""
     if not posterior.layers:
         return "the data observe every site, so there is nothing to infer. Leave the guide out."
-    if gappy := [layer.name for layer in posterior.layers if layer.mask is not None]:
-        return f"{quoted(gappy)} is partly clamped. Sample it with ebm.BlockGibbs(model)."
+    clamped = [x for x in posterior.layers if x.mask is not None]
+    if names := [x.name for x in clamped if not takes_clamps or x.prior is not None]:
+        other = "" if takes_clamps else "Use ebm.MeanFieldGuide(model). "
+        return f"{quoted(names)} is partly clamped. {other}ebm.BlockGibbs(model) can sample it."
     unfit = [x.name for x in posterior.layers if x.natural.power is not None]
     if unfit := unfit + [c.left for c in posterior.couplings if not c.is_bilinear]:
         return (

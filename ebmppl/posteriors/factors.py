@@ -10,6 +10,7 @@ from ebmppl.density import families, gaussian
 from ebmppl.density.families import HALF_LOG_TWO_PI, Family, Natural
 from ebmppl.density.links import Link
 from ebmppl.density.target import Values
+from ebmppl.density.terms import Layer
 
 
 class Factor(ABC):
@@ -189,6 +190,52 @@ class Spiked(Factor):
     def _spike_log_prob(self, on: Array) -> Array:
         spikes = self.family.grouped(on)[..., 0]
         return (spikes * self.logits - backend(on).softplus(self.logits)).sum(-1)
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Clamped(Factor):
+    """The units that `layer` holds fixed are certain, and the others follow `free`."""
+
+    layer: Layer
+    """It has the natural parameters of `free`."""
+    free: Factor
+    mean: Array
+
+    @property
+    def variance(self) -> Array:
+        return backend(self.mean).xp.where(self.layer.mask, 0.0, self.free.variance)
+
+    @property
+    def natural(self) -> Natural:
+        return self.layer.natural
+
+    @property
+    def _unit(self) -> Array | float:
+        return self.free._unit
+
+    def expected(self, natural: Natural) -> Array:
+        if not isinstance(self.free, Spiked):
+            return super().expected(natural)
+        rate = backend(self.mean).xp.where(self.layer.mask, 1.0 * (self.mean != 0), self.free.rate)
+        return super().expected(natural) + (natural.gate * rate).sum(-1)
+
+    def entropy(self) -> Array:
+        return self.layer.log_normalizer() - self.expected(self.natural)
+
+    def sample(self, key: Key, shape: Shape) -> Array:
+        return self.layer.pinned(self.free.sample(key, shape))
+
+    def log_probs(self, x: Array) -> tuple[Array, float]:
+        """Nothing is reparametrized through this factor, so the parts aren't told apart."""
+        return self.layer.score(x) - self.layer.log_normalizer(), 0.0
+
+
+def factor_for(layer: Layer, natural: Natural) -> Factor:
+    free = factor_of(layer.family, natural)
+    if layer.mask is None:
+        return free
+    return Clamped(layer.with_natural(natural), free, layer.pinned(free.mean))
 
 
 def factor_of(family: Family, natural: Natural) -> Factor:

@@ -9,11 +9,12 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, Shape, detached, tree_map
 from ebmppl.density import gaussian
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Natural, Normal
 from ebmppl.density.graph import sweep_order
 from ebmppl.density.path import spread
 from ebmppl.density.priors import ScaleMixture
-from ebmppl.density.target import Batch, Target, Values, total
+from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.posteriors import bound
 from ebmppl.posteriors.base import Codes, Phase, VariationalInference, Weights, common_obstacle
@@ -23,7 +24,7 @@ from ebmppl.posteriors.factors import (
     Gaussian,
     JointGaussian,
     draw,
-    factor_of,
+    factor_for,
     means_of,
 )
 from ebmppl.posteriors.settling import Budget, by_row, settle
@@ -34,9 +35,10 @@ _FIRST_STEP = 0.5
 @dataclass(frozen=True)
 class MeanField(VariationalInference):
     budget: Budget
+    takes_gaps = True
 
     def obstacle(self, posterior: Target) -> str | None:
-        return common_obstacle(posterior) or bound.obstacle(posterior)
+        return common_obstacle(posterior, takes_clamps=True) or bound.obstacle(posterior)
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
         """At a fixed point the bound is flat in the factors, so no gradient need pass through."""
@@ -127,10 +129,10 @@ def _sweep(
             new = factors[name] = _ascended(target, layer, factors, covariances[name])
         else:
             natural = _best_natural(target, layer, factors)
-            new = factors[name] = factor_of(layer.family, natural)
+            new = factors[name] = factor_for(layer, natural)
         if damping is not None and name in damping.heading:
             heading[name] = new.mean - old.mean
-            factors[name] = factor_of(layer.family, _between(old.natural, natural, damping.step))
+            factors[name] = factor_for(layer, _between(old.natural, natural, damping.step))
         distances.append(new.distance(old))
     factors = tree_map(lambda x, old: xp.broadcast_to(x, old.shape), factors, state.factors)
     distance = xp.max(xp.stack(distances), axis=0)
@@ -190,7 +192,8 @@ def _interacts(target: Target, name: str) -> bool:
 def _is_joint(target: Target, layer: Layer) -> bool:
     links = target.links_from(layer.name)
     is_plain = isinstance(layer.family, Normal) and target.self_coupling(layer.name) is None
-    return is_plain and bool(links) and all(x.is_normal and x.pattern is None for x in links)
+    are_dense = bool(links) and all(x.is_normal and x.pattern is None for x in links)
+    return is_plain and are_dense and layer.mask is None
 
 
 def _covariance(target: Target, layer: Layer) -> _Covariance:
@@ -213,4 +216,4 @@ def _covariance(target: Target, layer: Layer) -> _Covariance:
 def _first_factor(layer: Layer) -> Factor:
     if isinstance(layer.prior, ScaleMixture):
         return Gaussian(layer.prior.loc, layer.prior.base_precision**-0.5)
-    return factor_of(layer.family, spread(layer, 1.0).natural)
+    return factor_for(layer, spread(layer, 1.0).natural)

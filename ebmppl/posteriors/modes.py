@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from ebmppl.arrays import Key, Shape, detached
 from ebmppl.density import gaussian
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Normal
-from ebmppl.density.target import Batch, Target, Values
+from ebmppl.density.target import Target, Values
 from ebmppl.errors import quoted
 from ebmppl.posteriors import proximal, splitting
 from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, common_obstacle
@@ -17,6 +18,7 @@ from ebmppl.posteriors.settling import Budget
 @dataclass(frozen=True)
 class Mode(PointInference):
     budget: Budget
+    takes_gaps = True
 
     def obstacle(self, posterior: Target) -> str | None:
         if unfit := [x.name for x in posterior.layers if not isinstance(x.family, Normal)]:

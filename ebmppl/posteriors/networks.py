@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from ebmppl.arrays import Array, Key, backend
-from ebmppl.density.target import Batch
+from ebmppl.density.batch import Batch
 from ebmppl.errors import check_choice, check_sizes
 from ebmppl.posteriors.base import Weights
 from ebmppl.posteriors.stages import Unrolled

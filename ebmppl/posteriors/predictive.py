@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, detached
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Natural
 from ebmppl.density.links import Link
-from ebmppl.density.target import Batch, Target
+from ebmppl.density.target import Target
 from ebmppl.density.terms import Layer
 from ebmppl.posteriors import modes
 from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ebmppl.arrays import Array, Shape, backend, tree_map
+from ebmppl.density.batch import Batch
 from ebmppl.density.self_coupling import normal_form
-from ebmppl.density.target import Batch, Target, total
+from ebmppl.density.target import Target, total
 from ebmppl.density.terms import Coupling, Layer
-from ebmppl.ppl import site_terms
+from ebmppl.ppl import pins, site_terms
 from ebmppl.ppl.codecs import Codec
 from ebmppl.ppl.host import default_float
 from ebmppl.ppl.layout import find_layout
@@ -49,16 +51,26 @@ class Declaration:
         return x if codec is None else codec.to_site(x)
 
 
-def assemble(recording: Recording, roles: Roles) -> Declaration:
-    """The same density as the host's trace gives, term for term."""
+def assemble(
+    recording: Recording, roles: Roles, gappy: Collection[str], pinned: Collection[str]
+) -> Declaration:
+    """The same density as the host's trace gives, term for term.
+
+    The `gappy` sites may have NaN among their data, and the `pinned` ones an infinite bias.
+    """
     roles.check()
     rows, row_weight = find_layout(recording, roles)
     ops, zero = recording.host.ops, _zero(recording)
     layers: dict[str, Layer] = {}
     per_row, priors, constants = [zero], [zero], []
     for name in roles.layers:
-        layers[name], constant = _layer(recording.sites[name], roles, rows, zero)
+        site, has_pins = recording.sites[name], name in pinned and name not in roles.dependents
+        finite = pins.made_finite(site, zero) if has_pins else site
+        layers[name], constant = _layer(finite, roles, rows, zero)
         constants.append(constant)
+        if has_pins:
+            layers[name], gain = pins.pinned(layers[name], site, zero)
+            constants.append(gain)
     links = tuple(site_terms.link(recording.sites[n], zero, n in layers) for n in roles.links)
     pairs = []
     for site in recording.sites.values():
@@ -85,8 +97,10 @@ def assemble(recording: Recording, roles: Roles) -> Declaration:
         name: layers[name].flattened(ops.asarray(recording.sites[name].value, zero))
         for name in roles.visible
     }
+    known = {name: ~ops.xp.isnan(x) for name, x in visible.items() if name in gappy}
+    visible |= {name: ops.xp.where(mask, visible[name], 0.0) for name, mask in known.items()}
     model = replace(target, offset=offset, remainder=rest)
-    batch = Batch(model, visible, has_covariates, outside if roles.is_directed else None)
+    batch = Batch(model, visible, has_covariates, outside if roles.is_directed else None, known)
     return Declaration(recording, batch, rows, row_weight, total(priors))
 
 
@@ -122,8 +136,7 @@ def _layer(site: Site, roles: Roles, rows: Shape, like: Array) -> tuple[Layer, A
     if site.partial is None:
         return layer, constant
     partial = site_terms.flat(site.partial, shape, like)
-    mask = ~ops.xp.isnan(partial)
-    return replace(layer, value=ops.xp.where(mask, partial, 0.0), mask=mask), constant
+    return layer.clamped(partial, ~ops.xp.isnan(partial)), constant
 
 
 def _coupled(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ebmppl.density.batch import Batch
 from ebmppl.density.priors import Exponential
-from ebmppl.density.target import Batch, Values
+from ebmppl.density.target import Values
 from ebmppl.errors import warn
 from ebmppl.posteriors.base import Guided
 from ebmppl.ppl.assembly import Declaration
@@ -72,7 +73,10 @@ class Upkeep:
     def residuals(self, batch: Batch, guide: Guided) -> Values:
         values = batch.visible | guide.inference.codes(batch, guide.weights).means
         layers = {n: batch.model.conditional(link.child, values) for n, link in self._links.items()}
-        return {name: values[x.name] - x.family.mean(x.natural) for name, x in layers.items()}
+        return {
+            name: (values[x.name] - x.family.mean(x.natural)) * batch.known.get(x.name, 1)
+            for name, x in layers.items()
+        }
 
     def idle(self, name: str, atoms: np.ndarray, usage: np.ndarray) -> np.ndarray:
         """Whether each atom is 0, all but unused, or a copy of a busier one."""

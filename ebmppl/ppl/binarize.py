@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ def binarize(host: Host, key: Any, batch: Any) -> Any:
     """Turn each entry on with its grey level as the probability.
 
     uint8 is read as 0 to 255, and floats as 0 to 1. An array of any dtype that holds only 0 and 1
-    keeps its values. Any other range is refused. As `fit(preprocess=binarize)`, it draws anew for
-    every batch, and decides once, from the whole data set, whether uint8 is already binary.
+    keeps its values. NaN stays NaN, and any other range is refused. As `preprocess` for `fit`,
+    it draws anew for every batch, and decides from the whole data set whether uint8 is binary.
 
     Args:
         key: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
@@ -34,15 +35,16 @@ def binarize(host: Host, key: Any, batch: Any) -> Any:
         batch = {name: array(x) for name, x in batch.items()}
     else:
         batch = tuple(map(array, batch)) if isinstance(batch, tuple) else array(batch)
-    return Binarizer(host, batch)(make_key(host, key), batch)
+    return Binarizer(host, [batch])(make_key(host, key), batch)
 
 
 class Binarizer:
     """`binarize` for batches of one data set, whose range is settled once."""
 
-    def __init__(self, host: Host, data: Any) -> None:
+    def __init__(self, host: Host, blocks: Iterable[Any]) -> None:
         self._host = host
-        self._whites = tree_map(self._white, data)
+        whites = (tree_map(self._white, block) for block in blocks)
+        self._whites = functools.reduce(lambda *pair: tree_map(max, *pair), whites)
 
     def __call__(self, key: Key, batch: Any) -> Any:
         ops, like = backend(key), default_float(self._host)
@@ -50,7 +52,9 @@ class Binarizer:
 
         def sampled(x: Any, white: Any) -> Array:
             threshold = ops.uniform(next(keys), tuple(x.shape), like) * white
-            return ops.asarray(threshold < ops.asarray(x, like), like)
+            levels = ops.asarray(x, like)
+            draws = ops.asarray(threshold < levels, like)
+            return draws if x.dtype.itemsize == 1 else ops.xp.where(levels == levels, draws, levels)
 
         return tree_map(sampled, batch, self._whites)
 
@@ -60,16 +64,14 @@ class Binarizer:
         if not ops.is_concrete(x):
             return ops.xp.where(x.max() > 1, 255.0, 1.0) if x.dtype == np.uint8 else 1.0
         values = ops.to_numpy(x) if ops.is_array(x) else x
-        low, high = (float(values.min()), float(values.max())) if values.size else (0, 0)
-        if low >= 0 and high <= 1:
+        low, high = (
+            float(f.reduce(values, None)) if values.size else 0 for f in (np.fmin, np.fmax)
+        )
+        if not (low < 0 or high > 1):
             return 1.0
         if values.dtype == np.uint8:
             return 255.0
-        fix = (
-            "Fill in or drop the NaN rows."
-            if np.isnan(low)
-            else "Divide by the level of white, or cast 0-255 levels to uint8."
-        )
+        fix = "Divide by the level of white, or cast 0-255 levels to uint8."
         raise ValueError(
             f"binarize reads uint8 as 0 to 255 and other dtypes as 0 to 1, but these "
             f"{values.dtype} data range from {low:g} to {high:g}. {fix}"

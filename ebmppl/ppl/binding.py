@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,10 +14,11 @@ import numpy as np
 from ebmppl.arrays import Array, tree_leaves, tree_map
 from ebmppl.errors import quoted
 from ebmppl.ppl.codecs import Index
+from ebmppl.ppl.columns import Names, labelled, labels_of, names_of, order_for
 from ebmppl.ppl.data import as_numpy
 from ebmppl.ppl.host import FROZEN, Host, Message, Model, Params, default_float
 from ebmppl.ppl.primitives import data_plate
-from ebmppl.ppl.recording import PARTIAL, Recording, active_recording
+from ebmppl.ppl.recording import PARTIAL, Recording, Site, active_recording
 
 HELD: ContextVar[Callable[[str], bool]] = ContextVar("ebmppl_held", default=lambda name: False)
 """Whether a `freeze` further out will hide a param, which must then stay clear of `SVI`."""
@@ -33,7 +34,8 @@ class Bindable(ABC):
 def with_params(host: Host, model: Model, params: Mapping[str, Any]) -> Any:
     """Bind values to a model's `param` statements, the weights of its networks included.
 
-    The result is a model like any other, and training starts from the bound values.
+    The result is a model like any other, and training starts from the bound values. Params that
+    were learned from a table bring the names of its columns.
 
     Args:
         model: a model function, or a guide, whose model is then bound too.
@@ -70,7 +72,9 @@ def clamp(host: Host, model: Model, values: Mapping[str, Any]) -> Model:
     arrays = {name: as_numpy(x, f"The values for site {name!r}") for name, x in values.items()}
     gappy = frozenset(name for name, x in arrays.items() if np.isnan(x).any())
     like = default_float(host)
-    return _Clamped(host, model, {n: host.ops.asarray(x, like) for n, x in arrays.items()}, gappy)
+    columns = {name: names for name, x in values.items() if (names := names_of(x))}
+    arrays = {name: host.ops.asarray(x, like) for name, x in arrays.items()}
+    return _Clamped(host, model, arrays, gappy, columns)
 
 
 def check_model(model: Any) -> None:
@@ -87,7 +91,7 @@ def as_params(host: Host, params: Mapping[str, Any]) -> Params:
             value = np.asarray(value)  # nested numbers, as opposed to a network's list of arrays
         return tree_map(lambda x: _as_floats(host, x), value)
 
-    return {name: converted(value) for name, value in params.items()}
+    return labelled({name: converted(value) for name, value in params.items()}, labels_of(params))
 
 
 def _as_floats(host: Host, x: Any) -> Array:
@@ -103,7 +107,8 @@ class _WithParams:
     params: Params
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_recorded = active_recording(self.host) is not None
+        if is_recorded := (recording := active_recording(self.host)) is not None:
+            recording.columns = labels_of(self.params) | recording.columns
         met: set[str] = set()
         unbound: set[str] = set()
 
@@ -113,7 +118,7 @@ class _WithParams:
             met.add(name := message["name"])
             if name in self.params:
                 self._check_shape(name, message)
-                message["value"] = self.params[name]
+                message["value"] = self.host.ops.placed(self.params[name])
                 if message["type"] == "param" and not (is_recorded or HELD.get()(name)):
                     message["value"] = self.host.bound_value(message, self.params[name])
             elif message["value"] is None:
@@ -150,16 +155,25 @@ class _Clamped:
     model: Model
     values: dict[str, Array]
     gappy: frozenset[str]
+    columns: dict[str, Names]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._rows(args, kwargs), self.host.intercept(self._before, self._after):
+        outer = active_recording(self.host)
+        with self.host.hidden(), self.host.isolated(0):
+            recording = Recording(self.host, self.model, args, kwargs).run()
+        own = self._in_order(recording.columns | ({} if outer is None else outer.columns))
+        with own._rows(recording.sites), self.host.intercept(own._before, own._after):
             return self.model(*args, **kwargs)
 
-    def _rows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AbstractContextManager[Any]:
+    def _in_order(self, expected: dict[str, Names]) -> _Clamped:
+        values = self.host.ops.placed(dict(self.values))
+        for name in self.columns.keys() & expected.keys():
+            order = order_for(expected[name], self.columns[name], f"the values for {name!r}")
+            values = values | {name: self.host.ops.take(values[name], order)}
+        return replace(self, values=values)
+
+    def _rows(self, sites: dict[str, Site]) -> AbstractContextManager[Any]:
         """A plate over the rows of the values, unless the model has one already."""
-        active_recording(self.host)
-        with self.host.hidden(), self.host.isolated(0):
-            sites = Recording(self.host, self.model, args, kwargs).run().sites
         names = [name for name, site in sites.items() if not site.about.is_factor]
         if unknown := self.values.keys() - set(names):
             raise ValueError(

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, Key, Shape
-from ebmppl.density.target import Batch, Values
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Values
 from ebmppl.density.terms import Layer
 from ebmppl.errors import check_count, check_positive, quoted
 from ebmppl.objectives import noise_contrastive, pseudo_likelihood, score_matching

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ebmppl import storage
-from ebmppl.arrays import Key
+from ebmppl.arrays import Key, Team
 from ebmppl.errors import warn
+from ebmppl.ppl.columns import Names
 from ebmppl.ppl.epochs import Run
 from ebmppl.ppl.host import Host
 from ebmppl.ppl.saving import CHECKPOINT
@@ -25,15 +26,16 @@ _MAX_SECONDS = 300
 class Checkpoints:
     """Reads the folder at once. Nothing is written unless what is there belongs to this run."""
 
-    def __init__(self, host: Host, folder: str | os.PathLike[str]) -> None:
-        self._host, self._file = host, Path(folder).expanduser() / CHECKPOINT
+    def __init__(self, host: Host, folder: str | os.PathLike[str], team: Team) -> None:
+        self._host, self._team, self._file = host, team, Path(folder).expanduser() / CHECKPOINT
         if self._file.parent.is_file():
             raise ValueError(f"checkpoint must be a folder, but {folder} is a file.")
         self._file.parent.mkdir(parents=True, exist_ok=True)
         self._found = storage.read(self._file, host.ops.exactly) if self._file.exists() else None
         if self._found is not None and "run" not in self._found:
             self._refuse("it holds params alone, from ebm.save")
-        self._compare({"host": host.name})
+        team.check_same(checkpoint=self._found and self._found["run"]["step"])
+        self._compare({"host": host.name, "workers": team.size})
         self._written_at, self._cost = time.perf_counter(), 0.0
 
     def first_key(self, key: Key) -> Key:
@@ -43,20 +45,31 @@ class Checkpoints:
         self._first_key = self._host.ops.saved(key)
         return key
 
-    def resume(self, run: Run, settings: dict[str, Any]) -> None:
-        """`settings` are those that a run can't change midway."""
-        self._settings = {"host": self._host.name, **settings}
+    def resume(
+        self, run: Run, settings: dict[str, Any], columns: dict[str, Names], is_steady: bool
+    ) -> None:
+        """`settings` are those that a run can't change midway.
+
+        Unless the data are steady, the rows that are scored differ from one start to the next.
+        """
+        settings = {
+            "host": self._host.name,
+            "workers": self._team.size,
+            "columns": columns,
+            **settings,
+        }
+        self._settings = settings
         self._compare(settings)
         if (found := self._found) is not None:
             score = run.score(found["params"])
-            if not math.isclose(score, found["score"], rel_tol=1e-3, abs_tol=1e-3):
+            if is_steady and not math.isclose(score, found["score"], rel_tol=1e-3, abs_tol=1e-3):
                 self._refuse(
                     f"its params scored {found['score']:.4g} a row on its own model and data, but "
                     f"score {score:.4g} on these"
                 )
-            run.restore(found["params"], found["run"])
+            run.restore(self._host.ops.placed(found["params"]), found["run"])
         for stale in self._file.parent.glob(f".{CHECKPOINT}.*{storage.PARTIAL_SUFFIX}"):
-            stale.unlink()
+            stale.unlink(missing_ok=True)
 
     def is_due(self, is_between_epochs: bool) -> bool:
         wait = self._cost / _MAX_SHARE if is_between_epochs else _MAX_SECONDS
@@ -65,17 +78,17 @@ class Checkpoints:
     def write(self, run: Run) -> None:
         started = time.perf_counter()
         content = {"params": run.params, "score": run.score(run.params), "run": run.saved()}
+        content |= {"settings": self._settings, "columns": self._settings["columns"]}
         try:
-            storage.write(
-                self._file, content | {"settings": self._settings, "first_key": self._first_key}
-            )
+            if self._team.leads:
+                storage.write(self._file, content | {"first_key": self._first_key})
         except OSError as error:
             warn(
                 f"The checkpoint for step {run.step} could not be written: {error}. Any earlier "
                 "one is whole, and training goes on."
             )
+        self._cost = self._team.agreed(time.perf_counter() - started)  # all wait for the file
         self._written_at = time.perf_counter()
-        self._cost = self._written_at - started
 
     def _compare(self, settings: dict[str, Any]) -> None:
         """A setting that the file lacks is newer than it, and is passed over."""

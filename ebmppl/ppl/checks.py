@@ -12,31 +12,42 @@ from ebmppl.density import propriety
 from ebmppl.density.families import Bernoulli, Family, Gamma, Normal, OneHot, SpikeAndSlab, Spin
 from ebmppl.density.target import Target
 from ebmppl.errors import quoted, warn
+from ebmppl.ppl.pins import check_pins
 from ebmppl.ppl.recording import Recording
 
 _MAX_ROUNDING = 0.01
 """The rounding error in a Normal unit's log density, in nats, above which we warn."""
 
 
-def check_data(recording: Recording, first_row: int = 0) -> None:
-    """Refuse clamped values outside their site's support, and arguments that aren't finite."""
+def check_data(recording: Recording, first_row: int = 0, allows_gaps: bool = False) -> set[str]:
+    """Refuse clamped values outside their site's support, and arguments that aren't finite.
+
+    Returns the sites whose data have gaps, if those are allowed.
+    """
+    gappy = set()
     for site in recording.sites.values():
         family = site.about.declared.family if site.about.declared else None
         values = _readable(recording, site.given if site.partial is None else site.partial)
         if values is None or site.about.is_factor:
             continue
-        if site.partial is None:
-            check_values(site.name, family, values, first_row)
-        else:
+        if site.partial is not None:
             _check_partial(site.name, family, values)
+        elif allows_gaps and np.isnan(values).any() and id(site.given) in map(id, recording.arrays):
+            _check_partial(site.name, family, values, first_row)
+            gappy.add(site.name)
+        else:
+            check_values(site.name, family, values, first_row)
     observed = {id(site.given) for site in recording.sites.values()}
     for position, array in enumerate(recording.arrays, start=1):
         values = None if id(array) in observed else _readable(recording, array)
         if values is not None and np.isnan(values).any():
             raise ValueError(
                 f"The model's array argument number {position} holds NaN, first at "
-                f"{_first(np.isnan(values), first_row)}. Fill in or drop those rows."
+                f"{_first(np.isnan(values), first_row)}. Fill in or drop those rows: only an "
+                "argument that is passed unchanged as obs= can have gaps."
             )
+    check_pins(recording, first_row)
+    return gappy
 
 
 def check_values(name: str, family: Family | None, values: np.ndarray, first_row: int = 0) -> None:
@@ -45,8 +56,8 @@ def check_values(name: str, family: Family | None, values: np.ndarray, first_row
         gaps = ~np.isfinite(values)
         raise ValueError(
             f"Site {name!r} got {gaps.sum()} NaN or infinite values, the first at "
-            f"{_first(gaps, first_row)}. Fill in or drop those rows. To sample the missing "
-            "entries, use ebm.clamp, which leaves NaN entries free."
+            f"{_first(gaps, first_row)}. To treat NaN as unobserved, pass "
+            'missing="marginalize", or for sampling use ebm.clamp. Or else drop those rows.'
         )
     if family is None or isinstance(family, Normal) or family.contains(np.atleast_1d(values)).all():
         return
@@ -83,7 +94,8 @@ def check_target(target: Target) -> None:
         if not _is_finite(target, (layer.natural, layer.prior)):
             raise ValueError(
                 f"The parameters of site {layer.name!r} hold NaN or infinity. Check its bias and "
-                "any covariates; to pin a unit, use ebm.clamp."
+                "any covariates. Only a Bernoulli or Spin site's own bias can be infinite, or a "
+                "OneHot's at minus infinity; to pin other units, use ebm.clamp."
             )
         if precision is not None and layer.prior is None and not target.link_to(layer.name):
             _check_normal(layer.name, linear, precision, is_whole=layer.name not in opaque)
@@ -145,18 +157,21 @@ def _check_normal(name: str, linear: np.ndarray, precision: np.ndarray, is_whole
         )
 
 
-def _check_partial(name: str, family: Family | None, values: np.ndarray) -> None:
+def _check_partial(
+    name: str, family: Family | None, values: np.ndarray, first_row: int = 0
+) -> None:
     if family is None:
+        check_values(name, None, np.where(np.isnan(values), 0, values), first_row)
         return
     groups = family.grouped(np.atleast_1d(values))
     gaps = np.isnan(groups)
     if (gaps.any(-1) != gaps.all(-1)).any():
         raise ValueError(
-            f"Site {name!r} is {type(family).__name__}, but only a part of a group is clamped. "
+            f"Site {name!r} is {type(family).__name__}, but only a part of a group is known. "
             "Give each group either all its values or all NaN."
         )
     filler = 1.0 if family.states is None else family.states[0]
-    check_values(name, family, np.where(gaps, filler, groups).reshape(values.shape))
+    check_values(name, family, np.where(gaps, filler, groups).reshape(values.shape), first_row)
 
 
 def _readable(recording: Recording, x: Any) -> np.ndarray | None:

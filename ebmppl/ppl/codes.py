@@ -9,27 +9,30 @@ import numpy as np
 
 from ebmppl.arrays import Array, Shape, compiled
 from ebmppl.density import exact
-from ebmppl.density.target import Batch, Target, Values
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Target, Values
 from ebmppl.errors import warn
 from ebmppl.partition.estimate import Estimate
 from ebmppl.partition.methods import summarized
 from ebmppl.posteriors import mean_field
+from ebmppl.posteriors.averages import guided_means
 from ebmppl.posteriors.base import Codes, Guided, PointInference, VariationalInference
 from ebmppl.posteriors.bound import lower_bound
 from ebmppl.posteriors.mean_field import MeanField
 from ebmppl.ppl.assembly import Declaration
-from ebmppl.ppl.data import BLOCK_ROWS, Dataset
-from ebmppl.ppl.evidence import Evidence, check_has_visible, read_without_data
+from ebmppl.ppl.evidence import Evidence, check_has_visible, data_reader, read_without_data
 from ebmppl.ppl.guide import Guide, check_guide
 from ebmppl.ppl.guides import MAPGuide, MeanFieldGuide, iterative_guide
 from ebmppl.ppl.host import Host, Model
-from ebmppl.ppl.reader import Reader
+from ebmppl.ppl.placement import on_its_device
 from ebmppl.ppl.samplers import check_free_sites
+from ebmppl.ppl.sources import BLOCK_ROWS, Dataset, num_rows
 
-_DRAWS = 200
 
-
-def encode(host: Host, model: Model, data: Any, guide: Guide | None = None) -> dict[str, Array]:
+@on_its_device
+def encode(
+    host: Host, model: Model, data: Any, guide: Guide | None = None, *, missing: str = "raise"
+) -> dict[str, Array]:
     """The codes of each row: posterior means, or the values that a point guide gives.
 
     Args:
@@ -40,23 +43,30 @@ def encode(host: Host, model: Model, data: Any, guide: Guide | None = None) -> d
             takes up to 2^16 states a row. Beyond that, they are `MAPGuide`'s under a sparse prior,
             and otherwise `MeanFieldGuide`'s. Under a guide, the means of an unobserved linear child
             are taken over 200 draws of the codes.
+        missing: "marginalize" treats NaN entries as unobserved.
 
     Returns:
         An array shaped (rows, ...) for each site that the data don't observe.
     """
-    evidence = evidence_for(host, model, data, guide, covariates_suffice=True)
+    evidence = evidence_for(host, model, data, guide, missing, covariates_suffice=True)
     first = evidence.first.batch
+    evidence.check_room(
+        sum(x.size for x in first.model.layers if x.name not in first.visible), "The codes"
+    )
     guide = guide or (iterative_guide(model, evidence.first) if first.visible else None)
     if guide is None:
         fix = "Give a guide: ebm.MAPGuide(model), or a trained ebm.AmortizedGuide."
-        exact.check_feasible(first.model.given(first.visible), "The posterior means", fix)
-        return _joined(host, [_means(d.target, d.batch.visible, d.rows) for d in evidence])
+        exact.check_feasible(first.unobserved(first.leaves), "The posterior means", fix)
+        return _joined(
+            host, [_exact_codes(declaration.batch, declaration.rows) for declaration in evidence]
+        )
     guided = guide._trained(first)
     found = [_codes(declaration.batch, guided) for declaration in evidence]
-    _warn_if_unsettled(host, [codes.is_unsettled for codes in found])
+    warn_if_unsettled(host, [codes.is_unsettled for codes in found])
     return _joined(host, [codes.means for codes in found])
 
 
+@on_its_device
 def amortization_gap(host: Host, model: Model, data: Any, guide: Guide) -> Estimate:
     """How many nats a row one pass of a trained guide loses against iterating to convergence.
 
@@ -75,18 +85,25 @@ def amortization_gap(host: Host, model: Model, data: Any, guide: Guide) -> Estim
     iterative = (MAPGuide if is_point else MeanFieldGuide)._on(host)(model)
     iterative._check(evidence.first)
     found = [_gap(d.batch, guided, Guided(iterative._inference, {})) for d in evidence]
-    _warn_if_unsettled(host, [is_unsettled for _, is_unsettled in found])
+    warn_if_unsettled(host, [is_unsettled for _, is_unsettled in found])
     gaps = np.concatenate([host.ops.to_numpy(gap) for gap, _ in found])
     return summarized(gaps, 0.0, "exact", evidence.first.target.offset)
 
 
 def evidence_for(
-    host: Host, model: Model, data: Any, guide: Guide | None, covariates_suffice: bool = False
+    host: Host,
+    model: Model,
+    data: Any,
+    guide: Guide | None,
+    missing: str = "raise",
+    covariates_suffice: bool = False,
 ) -> Evidence:
     """Checked for the guide, if there is one."""
     if guide is not None:
         check_guide(host, guide)
-    evidence = Evidence(guide._reader_for(model) if guide else Reader(host, model, True), data)
+    is_kept = guide is not None and missing == "raise"
+    reader = guide._reader_for(model) if guide and is_kept else data_reader(host, model, missing)
+    evidence = Evidence(reader, data)
     if guide or not (covariates_suffice and evidence.first.batch.has_covariates):
         check_has_visible(evidence.first)
     if guide is not None:
@@ -94,6 +111,7 @@ def evidence_for(
     return evidence
 
 
+@on_its_device
 def decode(
     host: Host, model: Model, codes: Mapping[str, Any], data: Any = None
 ) -> dict[str, Array]:
@@ -117,15 +135,15 @@ def decode(
     if data is None:
         first = read_without_data(host, model)
         declarations: Any = [first] * -(-len(dataset) // BLOCK_ROWS)
-        num_rows = first.target.batch_shape or (len(dataset),)
+        rows = first.target.batch_shape or (len(dataset),)
     else:
-        declarations = Evidence(Reader(host, model, has_data=True), data)
-        first, num_rows = declarations.first, (len(declarations.dataset),)
-    if num_rows != (len(dataset),):
+        declarations = Evidence(data_reader(host, model), data)
+        first, rows = declarations.first, (len(declarations.dataset),)
+    if rows != (len(dataset),):
         raise ValueError(
-            f"codes has {len(dataset)} rows, but the model has {num_rows}. Pass one for each."
+            f"codes has {len(dataset)} rows, but the model has {rows}. Pass one for each."
         )
-    _check_codes(dataset.arrays, first)
+    _check_codes(dataset[:], first)
     means = []
     for declaration, (_, block) in zip(declarations, dataset.blocks(), strict=True):
         target = declaration.target
@@ -133,37 +151,23 @@ def decode(
             n: target[n].flattened(host.ops.asarray(x, target.offset)) for n, x in block.items()
         }
         exact.check_feasible(target.given(values), "The means")
-        means.append(_means(target, values, (len(Dataset(block)),)))
+        means.append(_means(target, values, (num_rows(block),)))
     return _joined(host, means)
+
+
+@compiled("rows")
+def _exact_codes(batch: Batch, rows: Shape) -> Values:
+    return _shaped(batch, exact.means(batch.unobserved(batch.leaves), rows))
 
 
 @compiled()
 def _codes(batch: Batch, guide: Guided) -> Codes:
-    means, is_unsettled = guide.inference.codes(batch, guide.weights)
-    if len(batch.visible) + len(means) < len(batch.model.layers):
-        means = _means_below(batch, guide, means) | means
-    return Codes(
-        {name: batch.model[name].unflattened(x) for name, x in means.items()}, is_unsettled
-    )
+    means, is_unsettled = guided_means(batch, guide, batch.leaves)
+    return Codes(_shaped(batch, means), is_unsettled)
 
 
-def _means_below(batch: Batch, guide: Guided, codes: Values) -> Values:
-    """Those of the unobserved layers that nothing observed depends on, from a fixed seed."""
-    ops, unobserved, shape = (
-        batch.model.ops,
-        batch.model.given(batch.visible),
-        (_DRAWS, *batch.rows),
-    )
-    draw_key, down_key = ops.split(ops.key(0))
-    if isinstance(guide.inference, VariationalInference):
-        codes = guide.inference.sampler(batch, guide.weights)(draw_key, shape)[0]
-    values, means = unobserved.drawn_down(down_key, codes, shape), {}
-    for name in unobserved.names:
-        if name not in batch.posterior.names:
-            layer = unobserved.conditional(name, values)
-            each = layer.family.mean(layer.natural) if layer.prior is None else values[name]
-            means[name] = ops.xp.broadcast_to(each, (*shape, layer.size)).mean(0)
-    return means
+def _shaped(batch: Batch, means: Values) -> Values:
+    return {n: batch.model[n].unflattened(x) for n, x in means.items() if n not in batch.visible}
 
 
 @compiled()
@@ -181,7 +185,7 @@ def _gap(batch: Batch, guide: Guided, iterative: Guided) -> tuple[Array, Array |
     return posterior.log_density(best) - posterior.log_density(guess.means), is_unsettled
 
 
-def _warn_if_unsettled(host: Host, blocks: list[Array | None]) -> None:
+def warn_if_unsettled(host: Host, blocks: list[Array | None]) -> None:
     if count := sum(int(host.ops.to_numpy(block).sum()) for block in blocks if block is not None):
         warn(
             f"The codes of {count} rows had not converged when the guide ran out of steps. Give it "

@@ -1,70 +1,41 @@
-"""A caller's data, whatever library it comes from, as NumPy arrays that share their rows."""
+"""A caller's arrays, whatever library they come from, as NumPy arrays and as a model's call."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
 
-from ebmppl.arrays import backend, tree_leaves, tree_map
+from ebmppl.arrays import backend
 
-BLOCK_ROWS = 2000
-"""The most rows that are checked, scored or encoded at once."""
+Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+"""Positional and keyword arguments for a model."""
+Argument: TypeAlias = int | str
+"""A position, or a keyword."""
 
 _INT32 = np.iinfo(np.int32)
 
 
-@dataclass(frozen=True)
-class Dataset:
-    """An array, or a tuple or dict of them, in which None may stand for an argument."""
-
-    arrays: Any
-
-    @classmethod
-    def of(cls, data: Any, what: str = "data") -> Dataset:
-        def entry(key: int | str, x: Any) -> np.ndarray | None:
-            return None if x is None else as_numpy(x, f"{what}[{key!r}]")
-
-        arrays: Any
-        if isinstance(data, tuple):
-            arrays = tuple(entry(i, x) for i, x in enumerate(data))
-        elif isinstance(data, Mapping):
-            arrays = {name: entry(name, x) for name, x in data.items()}
-        else:
-            arrays = as_numpy(data, what)
-        shapes = [x.shape for x in tree_leaves(arrays)]
-        if not shapes or any(not shape or not shape[0] for shape in shapes):
-            raise ValueError(
-                f"{what} has no rows: the shapes of its arrays are {shapes}. Each needs a leading "
-                "axis of at least one row; fix other arguments with functools.partial."
-            )
-        if len({shape[0] for shape in shapes}) > 1:
-            raise ValueError(
-                f"The arrays in {what} must have the same number of rows, but their shapes are "
-                f"{shapes}. Fix arguments that have no rows with functools.partial."
-            )
-        return cls(arrays)
-
-    def __len__(self) -> int:
-        return len(tree_leaves(self.arrays)[0])
-
-    def __getitem__(self, rows: slice | np.ndarray) -> Any:
-        return tree_map(lambda x: x[rows], self.arrays)
-
-    def blocks(self, size: int = BLOCK_ROWS) -> Iterator[tuple[int, Any]]:
-        """Yield the number of each block's first row, and the block."""
-        for first in range(0, len(self), size):
-            yield first, self[first : first + size]
-
-
-def as_call(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_call(batch: Any) -> Call:
     """The arguments for a model: a tuple is positional, a dict named, and an array stands alone."""
     if isinstance(batch, dict):
         return (), batch
     return (batch if isinstance(batch, tuple) else (batch,)), {}
+
+
+def arguments(call: Call) -> dict[Argument, Any]:
+    return dict([*enumerate(call[0]), *call[1].items()])
+
+
+def with_arguments(batch: Any, new: Mapping[Argument, Any]) -> Any:
+    """The same array, tuple or dict, with some of its entries replaced."""
+    if isinstance(batch, dict):
+        return {name: new.get(name, x) for name, x in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(new.get(i, x) for i, x in enumerate(batch))
+    return new.get(0, batch)
 
 
 def one_array(data: Any, user: str) -> np.ndarray:
@@ -96,7 +67,7 @@ def as_numpy(x: Any, what: str) -> np.ndarray:
 
 def _unwrapped(x: Any, what: str) -> np.ndarray:
     if scipy.sparse.issparse(x):
-        raise TypeError(f"{what} is a sparse matrix. Pass a dense one: .toarray().")
+        return x.toarray()
     if np.ma.is_masked(x):
         return np.ma.filled(x.astype(np.float64), np.nan)
     if hasattr(x, "detach"):

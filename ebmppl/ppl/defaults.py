@@ -8,7 +8,7 @@ import numpy as np
 
 from ebmppl.arrays import tree_leaves
 from ebmppl.density import exact
-from ebmppl.density.target import Batch
+from ebmppl.density.batch import Batch
 from ebmppl.errors import warn
 from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.objectives.base import ChainFree, Objective
@@ -30,7 +30,7 @@ _EXACT_BUDGET = 2**18
 """The default objective is exact if log Z takes no more unit evaluations than this."""
 
 _MAX_LINKED_BITS = 8
-"""Each state of competing units costs a pass over their children."""
+"""Each state of competing units costs a pass over their children, or over a row with gaps."""
 
 
 _MAX_SPREAD = 100
@@ -53,7 +53,10 @@ def default_guide(model: Model, start: Start, loss: Loss | None) -> Guide | None
         return network
     if loss is not None and isinstance(loss._objective, ChainFree):
         return None
-    max_bits = _MAX_LINKED_BITS if posterior.links else MAX_TRAINING_BITS
+    max_bits = _MAX_LINKED_BITS if posterior.links or declaration.batch.known else MAX_TRAINING_BITS
+    needs_draws = loss is not None and isinstance(loss._objective, ContrastiveDivergence)
+    if needs_draws and declaration.batch.known and posterior.couplings:
+        max_bits = 0
     if exact.plan(posterior).num_states <= 2**max_bits:
         return None
     guides = [MeanFieldGuide._on(host)(model), network][:: -1 if is_belief_net else 1]
@@ -116,7 +119,7 @@ def default_optimizer(
         if learning_rate or rate(encoder) >= peak
         else dict.fromkeys(encoder, rate(encoder) / peak)
     )
-    is_deep = has_guide and bool(start.learned and batch.posterior.couplings)
+    is_deep = has_guide and bool(start.learned and batch.whole.posterior.couplings)
     if is_deep:
         gains |= dict.fromkeys(_inner_weights(start), _DEEP_GAIN)
     momentum = 0.0 if isinstance(rule, PersistentCD) else 0.9
@@ -129,7 +132,10 @@ def default_optimizer(
 
 def _inner_weights(start: Start) -> list[str]:
     """The params that are themselves weights between hidden units."""
-    recording, hidden = start.declaration.recording, set(start.declaration.batch.posterior.names)
+    recording, hidden = (
+        start.declaration.recording,
+        {x.name for x in start.declaration.batch.hidden},
+    )
     inner = [
         x.weight for x in recording.pairings.values() if {x.left.source, x.right.source} <= hidden
     ]

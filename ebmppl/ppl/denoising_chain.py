@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Key, Shape, backend
-from ebmppl.density.target import Batch, Target, Values
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import Info, Kernel, Tune, batch_shape_of
 from ebmppl.posteriors.autoencoders import Autoencoder
 from ebmppl.posteriors.base import Guided

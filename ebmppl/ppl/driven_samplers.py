@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from ebmppl.density import exact, shift
+from ebmppl.density.batch import Batch
 from ebmppl.density.edges import Pattern
-from ebmppl.density.target import Batch, Values
+from ebmppl.density.target import Values
 from ebmppl.errors import check_count, check_fraction, check_positive, quoted, warn
 from ebmppl.kernels import fast_weights, herding
 from ebmppl.kernels.base import Kernel
 from ebmppl.ppl.assembly import Declaration
-from ebmppl.ppl.data import Dataset
-from ebmppl.ppl.evidence import check_has_visible, read_rows
+from ebmppl.ppl.data import Call
+from ebmppl.ppl.evidence import check_has_visible, in_the_models_order, read_rows
 from ebmppl.ppl.host import Model
-from ebmppl.ppl.reader import Call, Reader
+from ebmppl.ppl.reader import Reader
 from ebmppl.ppl.samplers import Sampler, inner_kernel
+from ebmppl.ppl.sources import Dataset
 
 
 class _Driven(Sampler):
@@ -27,7 +29,8 @@ class _Driven(Sampler):
         self._dataset = Dataset.of(data)
 
     def _read_data(self, declaration: Declaration) -> Batch:
-        rows = read_rows(Reader(self.host, self._model, has_data=True), self._dataset.arrays)
+        reader = Reader(self.host, self._model, has_data=True)
+        rows = read_rows(reader, in_the_models_order(reader, self._dataset)[:])
         check_has_visible(rows)
         is_whole = rows.target.names == declaration.target.names and not declaration.rows
         if rows.batch.has_covariates or not is_whole:

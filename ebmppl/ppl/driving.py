@@ -18,7 +18,7 @@ def drive(
     run: Run, folder: Checkpoints | None, after_epoch: Callable[[], object], progress_bar: bool
 ) -> bool:
     """Returns whether Ctrl-C stopped it."""
-    options = {"desc": "fit", "unit": "step", "disable": not progress_bar}
+    options = {"desc": "fit", "unit": "step", "disable": not (progress_bar and run.team.leads)}
     bar = tqdm(total=run.num_steps, initial=run.step, **options)
     with bar, _deferred_interrupt() as is_interrupted:
         for is_between_epochs in run.stages():
@@ -26,8 +26,9 @@ def drive(
             bar.update(run.step - bar.n)
             if is_between_epochs:
                 after_epoch()
-            must_stop = is_interrupted()
-            if folder and (run.is_over or must_stop or folder.is_due(is_between_epochs)):
+            own = is_interrupted(), bool(folder and folder.is_due(is_between_epochs))
+            must_stop, is_due = map(any, zip(*run.team.gathered(own), strict=True))
+            if folder and (run.is_over or must_stop or is_due):
                 folder.write(run)
             if must_stop:
                 return True

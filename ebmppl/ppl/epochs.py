@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ebmppl.arrays import Array, Backend, Key, backend, tree_leaves, tree_map
+from ebmppl.arrays import Array, Key, Team, backend, tree_leaves, tree_map
 from ebmppl.errors import warn
-from ebmppl.ppl.data import Dataset
 from ebmppl.ppl.history import History, is_far_worse
 from ebmppl.ppl.host import Params
 from ebmppl.ppl.keeping import Keeper
+from ebmppl.ppl.sources import Source
 from ebmppl.ppl.training import Training
 
 _CHUNK_STEPS = 100
@@ -32,24 +33,34 @@ _RUNAWAY = 100
 class Batches:
     """Every row once an epoch, in a fresh order, in chunks of batches that all have one shape."""
 
-    dataset: Dataset
+    source: Source
     size: int
     rng: np.random.Generator
+    team: Team
 
     @property
     def per_epoch(self) -> int:
-        return math.ceil(len(self.dataset) / self.size)
+        return math.ceil(len(self.source) / self.size)
 
-    def epoch(self, ops: Backend, first_step: int) -> Iterator[tuple[Any, Array, int]]:
-        """Yield arrays shaped (steps, size, ...), their rows' weights, and how many steps count."""
-        batch_bytes = self.size * sum(x[0].nbytes for x in tree_leaves(self.dataset.arrays))
-        length = max(1, min(_CHUNK_STEPS, self.per_epoch, _CHUNK_BYTES // batch_bytes))
-        order = self.rng.permutation(len(self.dataset))
-        for step in range(first_step, self.per_epoch, length):
-            places = step * self.size + np.arange(length * self.size).reshape(length, self.size)
-            batches = tree_map(ops.asarray, self.dataset[order[places % len(order)]])
-            weights = ops.asarray((places < len(order)).astype(float))
-            yield batches, weights, min(length, self.per_epoch - step)
+    @functools.cached_property
+    def _chunk_steps(self) -> int:
+        batch_bytes = self.size * sum(x.nbytes for x in tree_leaves(self.source[:1]))
+        return max(1, min(_CHUNK_STEPS, self.per_epoch, _CHUNK_BYTES // batch_bytes))
+
+    def epoch(self, first_step: int) -> Iterator[tuple[Any, Array, int]]:
+        """Yield this worker's rows, shaped (steps, share, ...), their weights, and the steps.
+
+        The weights are 0 for rows that only pad out a batch.
+        """
+        team, size, length = self.team, self.size, self._chunk_steps
+        share = math.ceil(size / team.size)
+        own = team.rank * share + np.arange(share)
+        picks = size * np.arange(length)[:, None] + own % size
+        chunks = self.source.shuffled(self.rng, length * size, first_step * size, picks)
+        for rows, step in zip(chunks, range(first_step, self.per_epoch, length), strict=True):
+            counts = (own < size) & (step * size + picks < len(self.source))
+            weights = team.ops.asarray(counts * (share * team.size / size))
+            yield tree_map(team.ops.asarray, rows), weights, min(length, self.per_epoch - step)
 
 
 @dataclass(eq=False)
@@ -101,7 +112,7 @@ class Run:
             keeper,
         )
         self._num_epochs, self.num_steps = num_epochs, num_epochs * batches.per_epoch
-        self._ops, self._state = backend(key), training.initial_state(key)
+        self.team, self._ops, self._state = batches.team, backend(key), training.initial_state(key)
         self.step, self.params, self._is_proper = 0, training.start.params, True
         self._first_score = self.score(self.params)
         scale = training.start.declaration.target.size + abs(self._first_score)
@@ -119,7 +130,7 @@ class Run:
         return self.step >= self.num_steps or self._keeper.is_out_of_patience
 
     def score(self, params: Params) -> float:
-        return self.history.score(params)[self.history.headline]
+        return self.team.agreed(self.history.score(params)[self.history.headline])
 
     def stages(self) -> Iterator[bool]:
         """Train, and after each chunk of steps yield whether an epoch ended. Raises `Runaway`."""
@@ -129,7 +140,7 @@ class Run:
             if not done and self.epochs_done + 1 <= max(1, _RESEEDING_SHARE * self._num_epochs):
                 self._state = training.reseeded(self._state, self.params, batches.rng)
             self._order = batches.rng.bit_generator.state
-            for chunk in batches.epoch(self._ops, done):
+            for chunk in batches.epoch(done):
                 self._take(*chunk)
                 if self.step % batches.per_epoch:
                     yield False
@@ -179,17 +190,17 @@ class Run:
     def _take(self, rows: Any, weights: Array, count: int) -> None:
         state, losses = self._training.run(self._state, rows, weights, count)
         self._check(self._ops.to_numpy(losses)[:count])
-        self._state, self.params, is_proper = self._training.review(state)
-        self.step, self._is_proper = self.step + count, bool(is_proper)
+        self._state, self.params, self._is_proper = self._training.review(state)
+        self.step += count
         self.history.watch(self.step, self._state.chains)
         self._keeper.offer(self.step, self.params)
 
     def _end_epoch(self, epoch_start: tuple[int, Params]) -> None:
-        history, scores = self.history, self.history.score(self.params)
+        history, scores = self.history, self.team.agreed(self.history.score(self.params))
         self._check(-np.array([scores[history.headline]]))
         if history.has_collapsed(scores):
             raise Runaway(self.step, "a layer of hidden units has saturated", *epoch_start)
-        history.add(scores := history.tracked(self.params, scores))
+        history.add(scores := self.team.agreed(history.tracked(self.params, scores)))
         self._training.optimizer.end_epoch(-scores[history.headline])
         self._keeper.judge(self.step, self.params, scores.get(f"valid_{history.best_figure}"))
 

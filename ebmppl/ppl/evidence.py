@@ -9,42 +9,62 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import tree_leaves
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Moments
-from ebmppl.errors import quoted
+from ebmppl.errors import check_choice, quoted
 from ebmppl.ppl.assembly import Declaration
-from ebmppl.ppl.checks import check_data, check_values, warn_if_untrained
-from ebmppl.ppl.data import BLOCK_ROWS, Dataset, as_call
+from ebmppl.ppl.checks import check_values, warn_if_untrained
+from ebmppl.ppl.data import as_call
 from ebmppl.ppl.host import Host, Model, Params
+from ebmppl.ppl.limits import check_room
 from ebmppl.ppl.reader import Reader
+from ebmppl.ppl.sources import BLOCK_ROWS, Source, num_rows
+from ebmppl.ppl.streams import open_data
+
+_GAPPY_ROWS = 250
+"""With gaps, each row may have a covariance matrix of its own."""
 
 
 class Evidence:
     """For a model that should have been trained by now. Raises at once if any row is unfit."""
 
     def __init__(self, reader: Reader, data: Any) -> None:
-        self.reader, self.dataset = reader, Dataset.of(data)
+        self.reader, self.dataset = reader, in_the_models_order(reader, open_data(data))
+        if not self.dataset.is_steady:
+            raise ValueError(
+                "data gives other rows on each pass, as a DataLoader with shuffle=True does, so "
+                "results couldn't be matched to rows. Turn that off, or pass iter(data)."
+            )
         self._head, self._feeds = self._read_head()
-        blocks = self.dataset.blocks()
-        if self._head is None:
-            self.first = read_rows(reader, next(blocks)[1])
-            for first_row, block in blocks:
-                check_data(reader.record(as_call(block)), first_row)
-        else:
-            for first_row, block in blocks:
+        for first_row, block in self.dataset.blocks():
+            if self._head is None:
+                reader.check(reader.record(as_call(block)), first_row)
+            else:
                 for name, x in self._visible(block).items():
                     check_values(name, self._head.target[name].family, x, first_row)
-            self.first = self._read(self.dataset[:BLOCK_ROWS])
+        self._block_rows = _GAPPY_ROWS if reader.gappy else BLOCK_ROWS
+        self.first = self._read(self.dataset[: self._block_rows])
         warn_if_untrained(self.first.recording)
 
     def __iter__(self) -> Iterator[Declaration]:
-        for first_row, block in self.dataset.blocks():
-            yield self._read(block) if first_row else self.first
+        return (declaration for _, declaration in self.with_blocks())
+
+    def with_blocks(self) -> Iterator[tuple[Any, Declaration]]:
+        for first_row, block in self.dataset.blocks(self._block_rows):
+            yield block, self._read(block) if first_row else self.first
+
+    def check_room(self, values_per_row: int, what: str) -> None:
+        """For a result, which is held twice as its blocks are joined."""
+        num_bytes = 2 * len(self.dataset) * values_per_row * self.first.target.offset.dtype.itemsize
+        check_room(num_bytes, what, "Pass a slice of the rows at a time, and save each result.")
 
     def _read_head(self) -> tuple[Declaration | None, dict[str, int]]:
         """If the data only fill visible sites, two rows show the model that all the rows share.
 
         With it comes the place of each visible site's array among the data's.
         """
+        if self.reader.allows_gaps:
+            return None, {}
         try:
             head = read_rows(self.reader, self.dataset[:2])
         except Exception:  # it is met again on a whole block, and told with the true shapes
@@ -55,12 +75,19 @@ class Evidence:
         }
         is_plain = not head.batch.has_covariates and head.target.remainder is None
         is_whole = sorted(feeds.values()) == list(range(len(arrays)))
-        if is_plain and is_whole and feeds.keys() == head.batch.visible.keys():
+        if (
+            is_plain
+            and is_whole
+            and not self.reader.pinned
+            and feeds.keys() == head.batch.visible.keys()
+        ):
             return head, feeds
         return None, {}
 
     def _visible(self, block: Any) -> dict[str, np.ndarray]:
-        return {name: tree_leaves(block)[place] for name, place in self._feeds.items()}
+        assert self._head is not None
+        leaves, target = tree_leaves(block), self._head.target
+        return {n: leaves[i].reshape((-1, *target[n].shape)) for n, i in self._feeds.items()}
 
     def _read(self, block: Any) -> Declaration:
         if (head := self._head) is None:
@@ -69,7 +96,21 @@ class Evidence:
         flat = {
             n: target.ops.asarray(target[n].flattened(x), target.offset) for n, x in visible.items()
         }
-        return replace(head, batch=replace(head.batch, visible=flat), rows=(len(Dataset(block)),))
+        return replace(head, batch=replace(head.batch, visible=flat), rows=(num_rows(block),))
+
+
+def data_reader(host: Host, model: Model, missing: str = "raise") -> Reader:
+    check_choice("missing", missing, ["raise", "marginalize"])
+    return Reader(host, model, has_data=True, allows_gaps=missing == "marginalize")
+
+
+def in_the_models_order(reader: Reader, source: Source) -> Source:
+    """With its columns as they were when the params were learned."""
+    if not source.columns:
+        return source
+    return source.in_order(
+        reader.record(as_call(source[:2])).expected_columns(source.columns), "data"
+    )
 
 
 def read_without_data(host: Host, model: Model) -> Declaration:
@@ -88,9 +129,9 @@ def read_rows(
 ) -> Declaration:
     """The checked declaration for a block of a data set."""
     declaration = reader.inspect(reader.record(as_call(block), params), first_row)
-    if declaration.rows != (num_rows := len(Dataset(block)),):
+    if declaration.rows != (count := num_rows(block),):
         raise ValueError(
-            f"The model was given {num_rows} rows, but its layers have rows of shape "
+            f"The model was given {count} rows, but its layers have rows of shape "
             f"{declaration.rows}. Pass data shaped (rows, units), and declare the layers inside "
             "`with ebm.data_plate(...)`."
         )
@@ -105,11 +146,17 @@ def check_has_visible(declaration: Declaration) -> None:
         )
 
 
-def visible_moments(declarations: Iterable[Declaration]) -> dict[str, Moments]:
-    """The mean and variance of each visible unit, over all the rows."""
-    moments: dict[str, Moments] = {}
-    for declaration in declarations:
-        for name, x in declaration.batch.visible.items():
-            block = Moments.of(declaration.target.ops.to_numpy(x))
-            moments[name] = moments[name].merged(block) if name in moments else block
-    return moments
+def visible_moments(blocks: Iterable[tuple[Batch, np.ndarray]]) -> dict[str, Moments]:
+    """Those of each visible unit where it is known, from batches and their rows' weights."""
+    sums: dict[str, np.ndarray] = {}
+    size = 0
+    for batch, weights in blocks:
+        size, to_numpy = size + len(weights), batch.model.ops.to_numpy
+        for name, values in batch.visible.items():
+            x = to_numpy(values).astype(float)
+            count = weights @ to_numpy(batch.known[name]) if name in batch.known else weights.sum()
+            powers = np.broadcast_arrays(count, weights @ x, weights @ (x * x))
+            sums[name] = sums.get(name, 0) + np.stack(powers)
+    with np.errstate(invalid="ignore"):  # a unit that is never known gets NaN
+        means = {name: x[1:] / x[0] for name, x in sums.items()}
+    return {n: Moments(size, x[0], (x[1] - x[0] ** 2).clip(min=0)) for n, x in means.items()}

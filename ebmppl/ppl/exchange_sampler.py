@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from ebmppl.density import exact
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Normal
-from ebmppl.density.target import Batch, Values
+from ebmppl.density.target import Values
 from ebmppl.errors import check_count, quoted
 from ebmppl.kernels import exchange
 from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.checks import check_data
+from ebmppl.ppl.data import Call
 from ebmppl.ppl.host import Model
 from ebmppl.ppl.parted_model import PartedModel
-from ebmppl.ppl.reader import Call, Reader
+from ebmppl.ppl.reader import Reader
 from ebmppl.ppl.samplers import Sampler, inner_kernel
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from ebmppl.density.families import Bernoulli, Continuous, Gamma, Normal, SpikeAndSlab
 from ebmppl.ppl.host import Host, Model
 from ebmppl.ppl.layout import find_layout
+from ebmppl.ppl.placement import on_its_device
 from ebmppl.ppl.reader import Reader
 from ebmppl.ppl.recording import Recording, Site
 from ebmppl.ppl.roles import Roles
@@ -22,6 +23,7 @@ class _Table(str):
     __repr__ = str.__str__
 
 
+@on_its_device
 def explain(host: Host, model: Model, /, *args: Any, **kwargs: Any) -> str:
     """A table of each site, its family, its neighbours, and how it will be updated and why.
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ebmppl.arrays import Key, tree_leaves
-from ebmppl.density.target import Batch
+from ebmppl.arrays import Team, tree_leaves
+from ebmppl.density.batch import Batch
 from ebmppl.diagnostics.persistence import ChainWatch
 from ebmppl.errors import DivergenceError, FitInterrupted, check_count, check_positive, quoted
 from ebmppl.kernels.base import PlainKernel
@@ -25,18 +25,19 @@ from ebmppl.ppl.atoms import warn_if_unbounded
 from ebmppl.ppl.binarize import Binarizer, binarize
 from ebmppl.ppl.binding import with_params
 from ebmppl.ppl.checkpoints import Checkpoints, described
-from ebmppl.ppl.data import Dataset
+from ebmppl.ppl.columns import labelled
 from ebmppl.ppl.defaults import default_guide, default_objective, default_optimizer
 from ebmppl.ppl.driving import drive
 from ebmppl.ppl.epochs import Batches, Run, Runaway
-from ebmppl.ppl.evidence import read_rows
+from ebmppl.ppl.evidence import data_reader
 from ebmppl.ppl.guide import Guide, check_guide
 from ebmppl.ppl.history import History
 from ebmppl.ppl.host import Host, Model, Optimizer, Params, Preprocess, make_key
 from ebmppl.ppl.keeping import Keeper
 from ebmppl.ppl.losses import Loss, check_loss
-from ebmppl.ppl.preparation import Start, prepare, preprocessed
-from ebmppl.ppl.reader import Reader
+from ebmppl.ppl.placement import on_its_device
+from ebmppl.ppl.preparation import arranged, held_out, prepare
+from ebmppl.ppl.streams import checksum, open_data
 from ebmppl.ppl.training import Training
 
 
@@ -73,6 +74,7 @@ class FitResult:
         return f"FitResult(params=[{quoted(self.params)}]{last})"
 
 
+@on_its_device
 def fit(
     host: Host,
     model: Model,
@@ -86,14 +88,19 @@ def fit(
     valid: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
     callback: Callable[[int, FitResult], object] | None = None,
+    missing: str = "raise",
+    seed: Any = None,
+    progress_bar: bool = True,
     *,
+    weights: Any = None,
+    valid_weights: Any = None,
     learning_rate: float | None = None,
     center: bool = True,
     patience: int | None = None,
     tracking: float = 0.1,
     num_snapshots: int = 0,
-    seed: Any = None,
-    progress_bar: bool = True,
+    device: Any = None,
+    distributed: bool = False,
 ) -> FitResult:
     """Learn a model's params from data, starting from their declared or bound values.
 
@@ -104,7 +111,8 @@ def fit(
 
     Args:
         model: a model function.
-        data: an array, or a tuple or dict of arrays, for the model's arguments.
+        data: an array, or a tuple or dict of arrays, for the model's arguments. A memory map, a
+            sparse matrix and an iterable of such batches are read a part at a time.
         guide: how to find the hidden sites. By default they are summed out where that is cheap.
             Otherwise it is `MAPGuide` for a dictionary under a fixed sparse prior, and else
             `MeanFieldGuide` or, for belief nets and neural decoders, `AmortizedGuide`.
@@ -118,7 +126,10 @@ def fit(
         batch_size: rows in each step.
         preprocess: `preprocess(key, batch)` runs on every batch, and once on `valid`; `binarize`
             is one. On NumPyro it is compiled with the step, so it must be written in JAX.
-        valid: held-out data, scored after each epoch.
+        valid: held-out data, scored after each epoch. It is held in memory.
+        missing: "marginalize" treats NaN entries of visible sites as unobserved.
+        weights, valid_weights: how many rows each one stands for. An epoch then draws as many rows
+            as there are, in those proportions.
         checkpoint: a folder in which to keep the run's progress. If it holds some, the run goes on
             from there, exactly as if it had never stopped.
         center: whether to center the updates of layers whose bias is itself a param.
@@ -130,6 +141,9 @@ def fit(
         callback: called as `callback(epoch, result)` after each epoch, counting from 1.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         progress_bar: whether to show one.
+        device: such as "cuda" or "cuda:1". By default, that of the model's params.
+        distributed: whether to split each batch, and any persistent chains, among the processes.
+            All of them make this call with all of the data, and get the same result.
 
     Raises:
         DivergenceError: if training blows up. Its `result` holds the last good parameters.
@@ -141,74 +155,82 @@ def fit(
     tracking = tracking if tracking == 0 else check_positive("tracking", tracking)
     if patience is not None and check_count("patience", patience) and valid is None:
         raise ValueError("patience watches held-out rows, but there are none. Pass valid too.")
+    if valid_weights is not None and valid is None:
+        raise ValueError("valid_weights are for held-out rows, but there are none. Pass valid too.")
     _check_callables(preprocess=preprocess, callback=callback)
     if objective is not None:
         check_loss(host, objective)
     if guide is not None:
         check_guide(host, guide)
     descent = _checked_optimizer(host, optimizer, learning_rate)
-    key = make_key(host, seed)
-    folder = None if checkpoint is None else Checkpoints(host, checkpoint)
+    team, reader = Team.of(host.ops, distributed), data_reader(host, model, missing)
+    key = team.shared_key(make_key(host, seed))
+    folder = None if checkpoint is None else Checkpoints(host, checkpoint, team)
     keys = host.ops.split(key if folder is None else folder.first_key(key), 7)
     key, order_key, start_key, valid_key, history_key, guide_key, tracker_key = keys
-    reader, dataset = Reader(host, model, has_data=True), Dataset.of(data)
-    batches = Batches(dataset, min(batch_size, len(dataset)), host.ops.numpy_generator(order_key))
+    source = open_data(data, weights=weights)
     is_binarize = getattr(preprocess, "__wrapped__", None) is binarize
-    each_batch = Binarizer(host, dataset.arrays) if is_binarize else preprocess
-
-    start = prepare(start_key, reader, dataset, each_batch, batches.rng)
+    each_batch = Binarizer(host, (x for _, x in source.blocks())) if is_binarize else preprocess
+    source, columns = arranged(reader, source, each_batch)
+    rng = host.ops.numpy_generator(order_key)
+    batches = Batches(source, min(batch_size, len(source)), rng, team)
+    valid = held_out(valid_key, valid, valid_weights, source, preprocess)
+    start = prepare(start_key, reader, source, each_batch, rng, valid, columns)
     guide = guide or default_guide(model, start, objective)
     if not center or (objective is not None and objective._centers_itself):
         start = replace(start, biases={})
-    scored = {"": start.probe}
-    if valid is not None:
-        scored["valid_"] = _held_out(valid_key, valid, preprocess, reader, start)
+    scored = {"": start.probe} | ({} if valid is None else {"valid_": valid})
     batch = start.declaration.batch
     loss = objective or Loss(default_objective(start, batches.size, guide is not None))
     rule, inference = loss._objective, loss._check(start.declaration, guide)
     if isinstance(inference, Mode | Predictor):
         warn_if_unbounded(start.declaration)
-    weights = {} if guide is None else guide._params(guide._first_weights(guide_key, batch))
-    if not (start.learned or weights):
+    encoder = {} if guide is None else guide._params(guide._first_weights(guide_key, batch))
+    if not (start.learned or encoder):
         raise ValueError(
             "The model has no param statement that isn't frozen, so there is nothing to learn."
         )
-    start = replace(start, params=start.params | weights)
+    start = replace(start, params=team.agreed(host.ops.placed(start.params | encoder)))
     gains: dict[str, float] = {}
     num_steps = num_epochs * batches.per_epoch
     if descent is None:
         descent, gains = default_optimizer(rule, start, guide is not None, learning_rate, num_steps)
-    training = Training(reader, guide, rule, descent, each_batch, len(dataset), start, gains)
+    own_rule, total = _with_own_chains(rule, team), source.total_weight
+    training = Training(reader, guide, own_rule, descent, each_batch, total, start, gains, team)
     tracker = None
     if valid is not None and tracking and start.learned:
         tracker = Tracker(tracker_key, tracking * num_steps / _sweep_cost(rule, batch), num_epochs)
     watchers = _chain_watch(rule), tracker
-    history = History(history_key, training.read, scored, batch, inference, len(dataset), *watchers)
+    history = History(history_key, training.read, scored, batch, inference, len(source), *watchers)
     keeper = Keeper(num_snapshots, num_steps, patience)
 
     def result(params: Params, step: float = math.inf) -> FitResult:
-        bound = with_params(host, model, {n: x for n, x in params.items() if n not in weights})
+        own = {name: x for name, x in params.items() if name not in encoder}
+        bound = with_params(host, model, labelled(own, start.columns))
         trained = None if guide is None else guide._rebound(bound, guide._weights(params))
-        return FitResult(dict(params), history.as_arrays(), bound, trained, keeper.snapshots(step))
+        params, snapshots = labelled(params, start.columns), keeper.snapshots(step)
+        return FitResult(params, history.as_arrays(), bound, trained, snapshots)
 
+    settings = {
+        "params": {n: [tuple(x.shape) for x in tree_leaves(p)] for n, p in start.params.items()},
+        "learned params": start.learned,
+        "precision": 8 * batch.model.offset.dtype.itemsize,
+        **described("objective", rule),
+        **described("guide", inference),
+        "optimizer": learning_rate if optimizer is None else type(optimizer).__name__,
+        "centered biases": start.biases,
+        "rows": [len(rows) for rows in (source, *scored.values())],
+        "weights": checksum([source.weights, valid and valid.weights]),
+        "batch size": batches.size,
+        "patience, tracking and snapshots": (patience, tracking, num_snapshots),
+    }
+    if team.size > 1:
+        rows = checksum(start.probe.arrays) if source.is_steady else None
+        team.check_same(**settings, data=rows, num_epochs=num_epochs)
     run = Run(key, training, batches, history, keeper, num_epochs)
     if folder is not None:
-        settings = {
-            "params": {
-                n: [tuple(x.shape) for x in tree_leaves(p)] for n, p in start.params.items()
-            },
-            "learned params": start.learned,
-            "precision": 8 * batch.model.offset.dtype.itemsize,
-            **described("objective", rule),
-            **described("guide", inference),
-            "optimizer": learning_rate if optimizer is None else type(optimizer).__name__,
-            "centered biases": start.biases,
-            "rows": [len(rows) for rows in (dataset, *scored.values())],
-            "batch size": batches.size,
-            "seed": seed if isinstance(seed, int) else None,
-            "patience, tracking and snapshots": (patience, tracking, num_snapshots),
-        }
-        folder.resume(run, settings)
+        settings["seed"] = team.agreed(seed if isinstance(seed, int) else None)
+        folder.resume(run, settings, start.columns, source.is_steady)
 
     def after_epoch() -> None:
         if callback is not None:
@@ -264,19 +286,11 @@ def _sweep_cost(rule: Objective, batch: Batch) -> int:
     return BlockGibbs().num_leapfrog_steps if is_dear else 1
 
 
-def _held_out(
-    key: Key, valid: Any, preprocess: Preprocess | None, reader: Reader, start: Start
-) -> Dataset:
-    dataset = preprocessed(key, Dataset.of(valid, "valid").arrays, preprocess)
-    expected = list(start.declaration.batch.visible)
-    for first_row, block in dataset.blocks():
-        observed = list(read_rows(reader, block, start.params, first_row).batch.visible)
-        if observed != expected:
-            raise ValueError(
-                f"data observes the sites {quoted(expected)}, but valid observes "
-                f"{quoted(observed)}. Give valid the same form as data."
-            )
-    return dataset
+def _with_own_chains(rule: Objective, team: Team) -> Objective:
+    """Rounded up, since every worker's step must have the same shapes."""
+    if not isinstance(rule, PersistentCD):
+        return rule
+    return replace(rule, num_chains=math.ceil(rule.num_chains / team.size))
 
 
 def _check_callables(**options: Any) -> None:

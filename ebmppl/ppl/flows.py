@@ -67,12 +67,13 @@ def outlive_their_rows(recording: Recording, names: Collection[str]) -> bool:
     kept: list[bool] = []
 
     def rerun(inputs: dict[str, Array]) -> dict[str, list[Array]]:
-        call = tree_map(
+        args, kwargs = tree_map(
             lambda x: inputs[tags[id(x)]][:1] if id(x) in tags else x,
             (recording.args, recording.kwargs),
         )
         with host.hidden(), host.isolated(0), host.unvalidated():
-            sites = Recording(host, recording.model, *call, recording.values_of_params).run().sites
+            again = Recording(host, recording.model, args, kwargs, recording.values_of_params)
+            sites = again.run().sites
         kept.extend(sites[name].about.batch_shape[:1] == (count,) for name in rowed)
         return {}
 

@@ -87,7 +87,7 @@ class _Frozen:
         value = message["value"]
         if value is None:
             with self.host.isolated(zlib.crc32(message["name"].encode())):
-                value = self.host.initial_value(message, use_store=True)[0]
+                value = self.host.ops.placed(self.host.initial_value(message, use_store=True)[0])
         return detached(value) if all(map(self.host.ops.is_array, tree_leaves(value))) else value
 
     def _differ(self, first: Any, second: Any) -> bool:

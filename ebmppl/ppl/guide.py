@@ -9,16 +9,18 @@ from collections.abc import Hashable
 from typing import Any, ClassVar, Self
 
 from ebmppl.arrays import Key, Shape, detached
-from ebmppl.density.target import Batch
+from ebmppl.density.batch import Batch
 from ebmppl.errors import quoted
 from ebmppl.posteriors.base import Guided, Inference, Weights
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.binding import Bindable, check_model, with_params
 from ebmppl.ppl.checks import check_data
+from ebmppl.ppl.columns import labelled, labels_of
+from ebmppl.ppl.data import Call
 from ebmppl.ppl.evidence import check_has_visible
 from ebmppl.ppl.freezing import GUIDE_PARAMS
 from ebmppl.ppl.host import Host, Hosted, Message, Model, Params
-from ebmppl.ppl.reader import Call, Reader
+from ebmppl.ppl.reader import Reader
 
 
 class Guide(Hosted, Bindable):
@@ -82,6 +84,11 @@ class Guide(Hosted, Bindable):
 
     def _obstacle(self, declaration: Declaration) -> str | None:
         posterior = declaration.batch.posterior
+        if declaration.batch.known and not self._inference.takes_gaps:
+            return (
+                "the data have gaps, and a network needs whole rows. Leave the guide out or use "
+                "ebm.MeanFieldGuide or ebm.MAPGuide, or fill the gaps first with ebm.impute."
+            )
         for name in posterior.names:
             if (codec := declaration.codec(name)) is not None and not codec.is_identity:
                 return (
@@ -153,7 +160,8 @@ class Guide(Hosted, Bindable):
 
     def _with_params(self, params: Params) -> Self:
         others = {name: x for name, x in params.items() if not name.startswith(self._prefix)}
-        return self._rebound(with_params(self.host, self._model, others), self._weights(params))
+        model = with_params(self.host, self._model, labelled(others, labels_of(params)))
+        return self._rebound(model, self._weights(params))
 
     def _rebound(self, model: Model, weights: Weights) -> Self:
         guide = copy.copy(self)

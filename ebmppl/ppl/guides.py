@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ebmppl.density import exact
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Target
 from ebmppl.errors import check_choice, check_count, check_positive
 from ebmppl.posteriors import amortized, autoencoders, mean_field, modes, predictive
 from ebmppl.posteriors.networks import MLP, Network, Plain
@@ -14,12 +16,18 @@ from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.host import Host, Model
 
-MAX_ROW_BITS = 16
-"""Unless an exact sum is asked for, each row's posterior lists at most 2 to this power states."""
+_MAX_ROW_BITS, _MAX_GAPPY_BITS = 16, 12
 
 _TOLERANCE, _MAX_STEPS = 1e-3, 2000
 _TEACHING_TOLERANCE = 0.03
 """An encoder's own error is far larger than that of the codes which it learns from."""
+
+
+def is_cheap_to_sum(batch: Batch, posterior: Target) -> bool:
+    """Unless an exact sum is asked for. With gaps, each state costs a pass over the whole row."""
+    return exact.plan(posterior).num_states <= 2 ** (
+        _MAX_GAPPY_BITS if batch.known else _MAX_ROW_BITS
+    )
 
 
 class MAPGuide(Guide):
@@ -238,7 +246,7 @@ def first_that_applies(declaration: Declaration, *guides: Guide) -> Guide | None
 def iterative_guide(model: Model, declaration: Declaration) -> Guide | None:
     """What `encode` uses where an exact sum is too costly: modes for sparse codes, else means."""
     batch = declaration.batch
-    if exact.plan(batch.model.given(batch.visible)).num_states <= 2**MAX_ROW_BITS:
+    if is_cheap_to_sum(batch, batch.unobserved(batch.leaves)):
         return None
     host = declaration.recording.host
     modes, means = MAPGuide._on(host)(model), MeanFieldGuide._on(host)(model)

@@ -12,15 +12,16 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend
 from ebmppl.density import exact
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Moments
-from ebmppl.density.target import Batch, Values
+from ebmppl.density.target import Values
 from ebmppl.diagnostics.persistence import ChainWatch
 from ebmppl.errors import warn
 from ebmppl.objectives.figures import figure, figure_names
 from ebmppl.partition.tracking import Tracker
 from ebmppl.posteriors.base import Guided, Inference
-from ebmppl.ppl.data import Dataset
 from ebmppl.ppl.host import Params
+from ebmppl.ppl.sources import Dataset
 
 _WATCHED_CHAINS = 100
 _MAX_ERROR = 1.0
@@ -68,12 +69,12 @@ class History:
             self._names.append("log_mass")
         self._data = {n: x for n, x in example.visible.items() if n in example.core.names}
         self._core = self._ops.jit(lambda params: read(params, datasets[""][:2])[0].core)
-        is_deep = any(not c.is_self for c in example.posterior.couplings)
+        is_deep = any(not c.is_self for c in example.whole.posterior.couplings)
         self._deep = {
             x.name: x.size for x in example.hidden if is_deep and x.family.states is not None
         }
         self._means = self._ops.jit(self._values_and_means)
-        self._score_block = self._ops.jit(self._sums)
+        self._score_block = self._ops.jit(self._figures)
         self._started = time.perf_counter()
 
     @property
@@ -97,9 +98,10 @@ class History:
         scores: dict[str, float] = defaultdict(float)
         for prefix, dataset in self._datasets.items():
             for first_row, block in dataset.blocks():
-                sums = self._score_block(params, block, self._ops.key(self._seed + first_row))
-                for name, value in sums.items():
-                    scores[prefix + name] += float(value) / len(dataset)
+                found = self._score_block(params, block, self._ops.key(self._seed + first_row))
+                shares = dataset.weights_of(first_row, block) / dataset.total_weight
+                for name, per_row in found.items():
+                    scores[prefix + name] += float((shares * self._ops.to_numpy(per_row)).sum())
         if self._deep:
             for name, moments in self._moments(params, self._deep).items():
                 scores[f"dead_units_{name}"] = float((moments.variance < _MIN_SPREAD**2).sum())
@@ -185,9 +187,9 @@ class History:
         batch, guide = self._read(params, rows)
         return batch.visible | guide.inference.codes(batch, guide.weights).means
 
-    def _sums(self, params: Params, rows: Any, key: Key) -> dict[str, Array]:
+    def _figures(self, params: Params, rows: Any, key: Key) -> dict[str, Array]:
         batch, guide = self._read(params, rows)
-        return {name: figure(name, key, batch, guide, self._budget).sum() for name in self._names}
+        return {name: figure(name, key, batch, guide, self._budget) for name in self._names}
 
 
 def is_far_worse(score: float, earlier: float) -> bool:

@@ -22,7 +22,7 @@ from typing import (
 
 import numpy as np
 
-from ebmppl.arrays import Array, Backend, Key, Shape
+from ebmppl.arrays import Array, Backend, Key, Shape, Team
 from ebmppl.density.families import Family
 from ebmppl.density.operators import Stencil
 from ebmppl.density.priors import Prior
@@ -48,6 +48,7 @@ UNTRACEABLE = (
 
 P = ParamSpec("P")
 R = TypeVar("R")
+LossFunction: TypeAlias = Callable[[Key, Params, Any], tuple[Array, R]]
 
 
 class Declared(NamedTuple):
@@ -116,8 +117,13 @@ class Optimizer(Protocol):
     def params(self, state: Any) -> Params:
         """The current values, safe from later steps."""
 
-    def step(self, state: Any, loss: Callable[[Params], tuple[Array, R]]) -> tuple[Any, Array, R]:
-        """Descend once on `loss`. Returns the new state, and both of the loss's results."""
+    def step(
+        self, state: Any, loss: LossFunction[R], key: Key, inputs: Any, team: Team
+    ) -> tuple[Any, Array, R]:
+        """Descend once on the team's mean of `loss(key, params, inputs)`, which `replay` may run.
+
+        Returns the new state, that mean, and the loss's second result.
+        """
 
     def with_rows(self, state: Any, name: str, is_new: Array, rows: Array) -> Any:
         """Overwrite some rows of a `unit_norm` param."""

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Bernoulli, Normal, OneHot, Spin
 from ebmppl.density.priors import Exponential
-from ebmppl.density.target import Batch, Target, total
+from ebmppl.density.target import Target, total
 from ebmppl.density.terms import Layer
 from ebmppl.posteriors.autoencoders import Autoencoder
 from ebmppl.posteriors.predictive import PSD

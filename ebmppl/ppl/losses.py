@@ -13,10 +13,10 @@ from ebmppl.objectives.figures import figure, figure_names
 from ebmppl.posteriors.base import Guided, Inference
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.checks import check_data, check_target
+from ebmppl.ppl.data import Call
 from ebmppl.ppl.evidence import check_has_visible
 from ebmppl.ppl.guide import Guide, check_guide
 from ebmppl.ppl.host import Host, Hosted, Message, Model
-from ebmppl.ppl.reader import Call
 from ebmppl.ppl.samplers import Sampler
 
 _USAGE = "Write SVI(model, objective.guide(), optimizer, objective)."
@@ -60,7 +60,8 @@ class Loss(Hosted):
     ) -> tuple[Array, Any]:
         """A loss summed over rows as an ELBO is, with the value of `_svi_figure`; the new state."""
         key, figure_key = self.host.ops.split(key)
-        per_row, state, _ = self._objective.step(key, declaration.batch, guide, state)
+        with self.host.ops.precisely():
+            per_row, state, _ = self._objective.step(key, declaration.batch, guide, state)
         loss = declaration.row_weight * per_row.sum() - declaration.prior
         if self._reports_itself:
             return loss, state

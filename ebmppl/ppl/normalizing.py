@@ -10,12 +10,12 @@ import numpy as np
 
 from ebmppl.arrays import Array, Shape, compiled
 from ebmppl.density import exact
-from ebmppl.density.target import Batch
+from ebmppl.density.batch import Batch
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.checks import check_data
+from ebmppl.ppl.data import Call
 from ebmppl.ppl.host import Host, Model, Params
 from ebmppl.ppl.parted_model import PartedModel
-from ebmppl.ppl.reader import Call
 
 _CHUNK_VALUES = 2**22
 

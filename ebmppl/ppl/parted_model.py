@@ -11,9 +11,10 @@ from ebmppl.arrays import Shape, tree_map
 from ebmppl.errors import quoted
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.binding import check_model
+from ebmppl.ppl.data import Call
 from ebmppl.ppl.evidence import check_has_visible
 from ebmppl.ppl.host import FROZEN, Host, Message, Model, Params
-from ebmppl.ppl.reader import Call, Reader
+from ebmppl.ppl.reader import Reader
 from ebmppl.ppl.recording import Recording
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import tree_map
-from ebmppl.density.target import Batch
+from ebmppl.density.batch import Batch
 from ebmppl.errors import quoted
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.binding import as_params

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, Key, Shape, detached
+from ebmppl.density.batch import Batch
 from ebmppl.density.families import Bernoulli
-from ebmppl.density.target import Batch
 from ebmppl.density.terms import Layer
 from ebmppl.errors import quoted
 from ebmppl.posteriors.stages import Stage, Unrolled
@@ -26,6 +26,7 @@ from ebmppl.ppl.fit import FitResult, fit
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.host import Host, Model, Params, Preprocess, make_key
 from ebmppl.ppl.layer_maps import is_pooled, takes_them_as_they_are, up_stage
+from ebmppl.ppl.placement import on_its_device
 from ebmppl.ppl.reader import Reader
 
 _ROUNDING = 1e-3
@@ -81,6 +82,7 @@ class Stack:
         return [_read(self._host, result.model, shape).batch for result, shape in pairs]
 
 
+@on_its_device
 def pretrain(host: Host, layers: Any, data: Any, *, seed: Any = None, **options: Any) -> Stack:
     """Train one-layer learners in turn, each on the codes of the one below.
 

@@ -7,29 +7,34 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from ebmppl.arrays import Key, detached, tree_map
+from ebmppl.arrays import Key, Shape, detached, tree_map
 from ebmppl.ppl import surveys
 from ebmppl.ppl.assembly import Declaration, assemble
 from ebmppl.ppl.binding import check_model
 from ebmppl.ppl.checks import check_data, check_target, warn_if_untrained
-from ebmppl.ppl.data import as_numpy
+from ebmppl.ppl.columns import names_of
+from ebmppl.ppl.data import Call, arguments, as_numpy, with_arguments
 from ebmppl.ppl.host import Host, Model, Params, default_float
-from ebmppl.ppl.recording import Recording
+from ebmppl.ppl.pins import pinned_sites
+from ebmppl.ppl.recording import Recording, ShapeError
 from ebmppl.ppl.roles import Roles, find_roles
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-"""Positional and keyword arguments for a model."""
+from ebmppl.ppl.sources import Dataset
 
 
 class Reader:
     """Reads one model, and remembers what is slow to find out and doesn't change.
 
     With `has_data`, the observed sites are rows of data to be explained. Without, they are fixed.
+    A site that `inspect` has once seen with gaps or pinned units keeps a mask for them, so that a
+    compiled step, which can't look at values, has one form for all batches.
     """
 
-    def __init__(self, host: Host, model: Model, has_data: bool) -> None:
+    def __init__(self, host: Host, model: Model, has_data: bool, allows_gaps: bool = False) -> None:
         check_model(model)
-        self.host, self.model, self.has_data = host, model, has_data
+        self.host, self.model, self.has_data, self.allows_gaps = host, model, has_data, allows_gaps
+        self.gappy: set[str] = set()
+        self.pinned: set[str] | None = None
+        self._image_shapes: set[Shape] = set()
         self._roles: dict[Hashable, Roles] = {}
         self._needs_integers = self._has_checked_rows = False
 
@@ -42,20 +47,40 @@ class Reader:
     ) -> Recording:
         """Run the model. The fixed default seed gives an unbound param one value everywhere.
 
-        Array arguments arrive as floats, which neither wrap around nor upset torch's matmul. Only
-        if the model then fails, as it will if it indexes with one, do they keep their kind.
+        Tables are put in the order of the columns that the params were learned from.
+        """
+        recording = self._fitted(call, params or {}, seed, use_store)
+        given = arguments(call) if recording.columns else {}
+        found = {k: names for k, x in given.items() if (names := names_of(x))}
+        if (expected := recording.expected_columns(found)) == found:
+            return recording
+        tables = {k: Dataset.of(given[k]).in_order({0: expected[k]}, "data")[:] for k in found}
+        call = with_arguments(call[0], tables), with_arguments(call[1], tables)
+        return self._fitted(call, params or {}, seed, use_store)
+
+    def _fitted(
+        self, call: Call, params: Params, seed: int | Key | None, use_store: bool
+    ) -> Recording:
+        """Array arguments arrive as floats, which neither wrap around nor upset torch's matmul.
+
+        Only if the model then fails, as it will if it indexes with one, do they keep their kind.
+        Images are flattened for a site that needs it.
         """
 
         def attempt(as_floats: bool) -> Recording:
             args, kwargs = self.as_arrays(call, as_floats)
-            with nullcontext() if seed is None else self.host.isolated(seed):
-                return Recording(
-                    self.host, self.model, args, kwargs, params or {}, {}, use_store
-                ).run()
+            with (
+                nullcontext() if seed is None else self.host.isolated(seed),
+                self.host.unvalidated() if self.allows_gaps else nullcontext(),
+            ):
+                return Recording(self.host, self.model, args, kwargs, params, {}, use_store).run()
 
         try:
             return attempt(as_floats=True)
         except Exception as error:
+            if isinstance(error, ShapeError) and error.flattens not in (None, *self._image_shapes):
+                self._image_shapes.add(error.flattens or ())
+                return self._fitted(call, params, seed, use_store)
             try:
                 recording = attempt(as_floats=False)
             except Exception:
@@ -80,11 +105,18 @@ class Reader:
         return self._roles[signature]
 
     def assemble(self, recording: Recording) -> Declaration:
-        return assemble(recording, self.roles(recording))
+        if self.pinned is None:
+            self.pinned = pinned_sites(recording)
+        return assemble(recording, self.roles(recording), self.gappy, self.pinned)
+
+    def check(self, recording: Recording, first_row: int = 0) -> None:
+        """Refuse unfit data, and note the sites that need a mask."""
+        self.gappy |= check_data(recording, first_row, self.allows_gaps)
+        self.pinned = (self.pinned or set()) | pinned_sites(recording)
 
     def inspect(self, recording: Recording, first_row: int = 0) -> Declaration:
         """Assemble a recording for use outside `SVI`, checked and cut off from any gradient."""
-        check_data(recording, first_row)
+        self.check(recording, first_row)
         declaration = self.assemble(recording)
         if declaration.row_weight != 1:
             raise ValueError(
@@ -124,6 +156,9 @@ class Reader:
             return x
         if not ops.is_array(x):
             x = as_numpy(x, "An argument of the model")
+        if tuple(x.shape[1:]) in self._image_shapes:
+            x = x.reshape((len(x), -1))
+        x = ops.placed(x)
         if as_floats:
             return ops.asarray(x, default_float(self.host))
         x = ops.asarray(x)

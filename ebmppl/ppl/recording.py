@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections.abc import Collection, Mapping
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from ebmppl.arrays import Array, Shape, tree_leaves
 from ebmppl.density.operators import Operator
 from ebmppl.density.statistics import Statistic
 from ebmppl.errors import quoted
+from ebmppl.ppl.columns import Names
+from ebmppl.ppl.data import Argument, arguments
 from ebmppl.ppl.host import FROZEN, Description, Host, Message, Model, Params
 
 PAIRING = "ebmppl_pairing"
@@ -21,6 +24,12 @@ PARTIAL = "ebmppl_partial"
 
 _HOSTS = {"pyro": "Pyro", "numpyro": "NumPyro"}
 _ACTIVE: ContextVar[Recording | None] = ContextVar("ebmppl_recording", default=None)
+
+
+class ShapeError(ValueError):
+    """A site got rows of the wrong shape. `flattens` is that shape, if flat rows would do."""
+
+    flattens: Shape | None = None
 
 
 class Operand(NamedTuple):
@@ -105,6 +114,8 @@ class Recording:
     params: dict[str, Param] = field(default_factory=dict, init=False)
     messages: dict[str, Message] = field(default_factory=dict, init=False)
     has_data_plate: bool = field(default=False, init=False)
+    columns: dict[str, Names] = field(default_factory=dict, init=False)
+    """Those that came with the bound params, by `label`."""
     _aliases: list[tuple[Any, View]] = field(default_factory=list, init=False)
     _defaults: dict[str, tuple[Any, bool]] = field(default_factory=dict, init=False)
 
@@ -144,6 +155,20 @@ class Recording:
     def pairings(self) -> dict[str, Pairing]:
         return {name: site.pairing for name, site in self.sites.items() if site.pairing}
 
+    def label(self, argument: Argument) -> str:
+        """The site that observes an argument, or else a name for it as a covariate."""
+        array = arguments((self.args, self.kwargs)).get(argument)
+        sites = [n for n, site in self.sites.items() if array is not None and site.given is array]
+        return sites[0] if sites else f"argument {argument}"
+
+    def expected_columns(self, found: Mapping[Argument, Names]) -> dict[Argument, Names]:
+        """A covariate may come by position or by keyword, so it is known by its names too."""
+        by_names = {frozenset(names): names for names in self.columns.values()}
+        return {
+            k: self.columns.get(self.label(k)) or by_names.get(frozenset(names), names)
+            for k, names in found.items()
+        }
+
     def add_alias(self, value: Any, view: View) -> None:
         """Note that the array `value` stands for a site."""
         self._aliases.append((value, view))
@@ -173,7 +198,8 @@ class Recording:
             return
         elif message["type"] == "param":
             if self._defaults.get(name, (None,))[0] is None:
-                self._defaults[name] = self.host.initial_value(message, self.use_store)
+                value, is_trained = self.host.initial_value(message, self.use_store)
+                self._defaults[name] = self.host.ops.placed(value), is_trained
             message["value"] = self._defaults[name][0]
         elif message["type"] == "sample" and self.host.is_site(message):
             about = self.host.describe(message, self.messages)
@@ -234,11 +260,13 @@ class Recording:
         """Refuse misshapen values here, before the host broadcasts them or the model trips."""
         event = site.about.event_shape
         if event and shape[-len(event) :] != event:
-            raise ValueError(
+            error = ShapeError(
                 f"Site {site.name!r} needs rows of shape {event}, but its values have shape "
                 f"{shape}. Reshape them to (rows, {', '.join(map(str, event))}), or change the "
                 "size of the layer."
             )
+            error.flattens = shape[1:] if event == (math.prod(shape[1:]),) else None
+            raise error
         if event and shape == event and site.about.batch_shape == shape[:1]:
             alike = [x for x in self.arrays if len(x) == shape[0]]
             if len(alike) == 1 and alike[0] is site.given:

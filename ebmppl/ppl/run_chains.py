@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from ebmppl.arrays import Team, tree_map
 from ebmppl.density.target import Values
 from ebmppl.diagnostics.conversion import from_arrays
 from ebmppl.diagnostics.nested import are_many_and_short, check_superchains, superchain_ids
@@ -17,11 +19,14 @@ from ebmppl.kernels.base import compiled_first_values
 from ebmppl.kernels.collect import Schedule, collect
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.host import Host, make_key
+from ebmppl.ppl.limits import check_room
+from ebmppl.ppl.placement import check_same_model, on_its_device
 from ebmppl.ppl.samplers import Sampler, check_free_sites, check_sampler, flat_start
 
 _NUM_SUPERCHAINS = 16
 
 
+@on_its_device
 def run_chains(
     host: Host,
     kernel: Sampler,
@@ -36,6 +41,8 @@ def run_chains(
     model_kwargs: Mapping[str, Any] | None = None,
     seed: Any = None,
     progress_bar: bool = True,
+    device: Any = None,
+    distributed: bool = False,
 ) -> Any:
     """Run all chains as one batch, and return their draws in ArviZ's own container.
 
@@ -58,6 +65,9 @@ def run_chains(
         model_kwargs: keyword arguments for the model.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         progress_bar: whether to show one.
+        device: such as "cuda" or "cuda:1". By default, that of the model's params.
+        distributed: whether to split the chains among the processes. All of them make this call,
+            and all get every draw.
     """
     check_sampler(host, kernel)
     num_chains, thinning = check_count("num_chains", num_chains), check_count("thinning", thinning)
@@ -72,13 +82,17 @@ def run_chains(
     schedule = Schedule(num_warmup + num_samples % thinning, num_samples // thinning, thinning)
     is_random = init_values is None and kernel._kernel.is_invariant
     num_starts = _num_starts(num_superchains, num_chains, schedule.num_draws, is_random)
-    shared_key, start_key, key = host.ops.split(make_key(host, seed), 3)
+    team = Team.of(host.ops, distributed)
+    share = team.share(num_chains, "num_chains")
+    shared_key, start_key, key = host.ops.split(team.shared_key(make_key(host, seed)), 3)
     declaration = kernel._read((args, dict(model_kwargs or {})))
     target, data = declaration.target, kernel._read_data(declaration)
     sites = target.names if sites is None else [sites] if isinstance(sites, str) else sites
     check_free_sites("sites", sites, declaration)
     if not sites:
         raise ValueError("sites is empty, so nothing would be kept. Name at least one site.")
+    check_same_model(team, declaration, numbers=(num_chains, num_samples, thinning), sites=sites)
+    _check_room(declaration, sites, num_chains, schedule.num_draws)
     given = flat_start(init_values, declaration, (num_starts,))
     if num_starts < num_chains:
         _check_distinct(given, declaration)
@@ -88,10 +102,15 @@ def run_chains(
             for n, x in starts.items()
         }
 
-    started = time.perf_counter()
-    state = kernel._start(start_key, declaration, data, (num_chains,), given)
-    steps = num_warmup + num_samples
-    with tqdm(total=steps, desc="sample", unit="step", disable=not progress_bar) as bar:
+    started, given = time.perf_counter(), given or kernel._default_start(data, (num_chains,))
+    if team.size > 1:
+        given = {
+            n: x[share] if x.ndim == len(declaration.rows) + 2 else x for n, x in given.items()
+        }
+        start_key, key = host.ops.split(team.own_key(key))
+    state = kernel._start(start_key, declaration, data, (share.stop - share.start,), given)
+    steps, is_shown = num_warmup + num_samples, progress_bar and team.leads
+    with tqdm(total=steps, desc="sample", unit="step", disable=not is_shown) as bar:
         draws, stats = collect(
             key,
             target,
@@ -102,8 +121,23 @@ def run_chains(
             declaration.to_site,
             bar.update,
         )
+    if team.size > 1:
+        draws, stats = tree_map(
+            lambda *parts: np.concatenate(parts), *team.gathered((draws, stats))
+        )
     attrs: dict[str, Any] = {"num_superchains": num_starts} if num_starts < num_chains else {}
-    return from_arrays(draws, stats, sampling_time=time.perf_counter() - started, **attrs)
+    attrs["sampling_time"] = time.perf_counter() - started
+    return from_arrays(draws, stats, columns=declaration.recording.columns, **attrs)
+
+
+def _check_room(declaration: Declaration, sites: Sequence[str], chains: int, draws: int) -> None:
+    target, rows = declaration.target, math.prod(declaration.rows)
+    width = target.offset.dtype.itemsize
+    check_room(
+        chains * draws * (rows * sum(target[name].size for name in sites) + 1) * width,
+        f"{chains} chains of {draws} draws",
+        "Keep fewer with thinning or sites, or run a part at a time from init_values.",
+    )
 
 
 def _num_starts(num_superchains: Any, num_chains: int, num_draws: int, is_random: bool) -> int:

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, Key, Shape
+from ebmppl.density.batch import Batch
 from ebmppl.density.self_coupling import sparsified
-from ebmppl.density.target import Batch, Values
+from ebmppl.density.target import Values
 from ebmppl.errors import quoted
 from ebmppl.kernels.base import Kernel, compiled_start
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.binding import check_model
 from ebmppl.ppl.checks import check_values
-from ebmppl.ppl.data import as_numpy
+from ebmppl.ppl.columns import Names
+from ebmppl.ppl.data import Call, as_numpy
 from ebmppl.ppl.host import Host, Hosted, Message, Model
-from ebmppl.ppl.reader import Call, Reader
+from ebmppl.ppl.reader import Reader
 
 
 class Sampler(Hosted):
@@ -37,6 +39,10 @@ class Sampler(Hosted):
 
     def _run_model(self, call: Call) -> None:
         self._reader().record(call)
+
+    def _columns(self, call: Call) -> dict[str, Names]:
+        """For `to_arviz`."""
+        return self._reader().record(call).columns
 
     def _reader(self) -> Reader:
         return Reader(self.host, self._model, has_data=False)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ebmppl import storage
 from ebmppl.ppl.binding import as_params
+from ebmppl.ppl.columns import labelled, labels_of
 from ebmppl.ppl.host import Host, Params
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -32,7 +33,7 @@ def save(host: Host, path: str | os.PathLike[str], params: Mapping[str, Any]) ->
     file = Path(path).expanduser()
     if file.is_dir() or not file.parent.is_dir():
         raise ValueError(f"path must name a file in a folder that exists, but it is {file}.")
-    storage.write(file, {"params": params})
+    storage.write(file, {"params": dict(params), "columns": labels_of(params)})
 
 
 def load(host: Host, path: str | os.PathLike[str]) -> Params:
@@ -45,4 +46,5 @@ def load(host: Host, path: str | os.PathLike[str]) -> Params:
     file = file / CHECKPOINT if file.is_dir() else file
     if not file.exists():
         raise FileNotFoundError(f"There is no {file}.")
-    return as_params(host, storage.read(file, lambda array: array)["params"])
+    content = storage.read(file, lambda array: array)
+    return as_params(host, labelled(content["params"], content.get("columns", {})))

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ebmppl.arrays import Array, Key, compiled
+from ebmppl.arrays import Array, Key, Team, compiled
 from ebmppl.density import exact
-from ebmppl.density.target import Batch, Target
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Target
 from ebmppl.errors import check_choice
 from ebmppl.partition.bounds import annealed_bound, guided_bound
 from ebmppl.partition.estimate import Estimate
@@ -20,12 +21,12 @@ from ebmppl.partition.methods import Settings, estimate_log_mass
 from ebmppl.posteriors.base import Guided, VariationalInference
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.codes import evidence_for
-from ebmppl.ppl.evidence import Evidence, read_without_data, visible_moments
+from ebmppl.ppl.evidence import Evidence, data_reader, read_without_data, visible_moments
 from ebmppl.ppl.guide import Guide
-from ebmppl.ppl.guides import MAX_ROW_BITS, MeanFieldGuide
+from ebmppl.ppl.guides import MeanFieldGuide, is_cheap_to_sum
 from ebmppl.ppl.host import Host, Model, Params, make_key
 from ebmppl.ppl.paths import checked_path, read_along
-from ebmppl.ppl.reader import Reader
+from ebmppl.ppl.placement import check_same_model, on_its_device
 
 _METHODS = ["auto", "exact", "ais", "raise"]
 _NUM_CHAINS, _NUM_TEMPERATURES = 100, 10_000
@@ -34,7 +35,8 @@ _SPARE_KEY = 3
 """The work on log Z splits its key in three."""
 
 
-def free_energy(host: Host, model: Model, data: Any) -> Array:
+@on_its_device
+def free_energy(host: Host, model: Model, data: Any, *, missing: str = "raise") -> Array:
     """F(v) = −log Σₕ p̃(v, h) for each row, where p̃ is the model's unnormalized density.
 
     The log-likelihood of a row is −F(v) − log Z, so differences in F need no partition function.
@@ -42,10 +44,12 @@ def free_energy(host: Host, model: Model, data: Any) -> Array:
     Args:
         model: a model function with its parameters bound.
         data: an array, or a tuple or dict of arrays, for the model's arguments.
+        missing: "marginalize" treats NaN entries as unobserved.
     """
-    return -_log_masses(evidence_for(host, model, data, None))
+    return -_log_masses(evidence_for(host, model, data, None, missing))
 
 
+@on_its_device
 def log_partition(
     host: Host,
     model: Model,
@@ -56,6 +60,8 @@ def log_partition(
     num_chains: int = _NUM_CHAINS,
     num_temperatures: int = _NUM_TEMPERATURES,
     path: Sequence[Params] | None = None,
+    missing: str = "raise",
+    distributed: bool = False,
     progress_bar: bool = True,
 ) -> Estimate:
     """log Z: the log of the total mass of one row of the model, as the host's trace gives it.
@@ -75,18 +81,24 @@ def log_partition(
         num_temperatures: the number of distributions on AIS's path, both ends included.
         path: values of the params, such as `result.snapshots`, for AIS to pass through on its way
             to the model's own. The first should have weights near 0.
+        missing: "marginalize" treats NaN entries as unobserved.
+        distributed: whether to split the runs of AIS among the processes, which all make this call.
         progress_bar: whether AIS shows one.
     """
     check_choice("method", method, _METHODS)
-    settings = Settings(method, make_key(host, seed), num_chains, num_temperatures, progress_bar)
+    team = Team.of(host.ops, distributed)
+    key = team.shared_key(make_key(host, seed))
+    settings = Settings(method, key, num_chains, num_temperatures, progress_bar, team)
     snapshots = checked_path(host, path)
     if data is None:
-        whole = read_without_data(host, model)
+        check_same_model(team, whole := read_without_data(host, model))
         return estimate_log_mass([whole.batch.core], settings, None, _cores(snapshots, whole))
-    evidence = Evidence(Reader(host, model, has_data=True), data)
+    evidence = Evidence(data_reader(host, model, missing), data)
+    check_same_model(team, evidence.first)
     return _log_partition_for(evidence, settings, _cores(snapshots, evidence.first))
 
 
+@on_its_device
 def log_likelihood(
     host: Host,
     model: Model,
@@ -98,6 +110,8 @@ def log_likelihood(
     num_chains: int | None = None,
     num_temperatures: int | None = None,
     path: Sequence[Params] | None = None,
+    missing: str = "raise",
+    distributed: bool = False,
     progress_bar: bool = True,
 ) -> Estimate:
     """The mean over rows of log p(v) = −F(v) − log Z, in nats; given the covariates, if any.
@@ -109,7 +123,8 @@ def log_likelihood(
         data: an array, or a tuple or dict of arrays, for the model's arguments.
         method: "exact" refuses anything less. "ais" anneals log Z or, for a directed model, each
             row's posterior. "variational" is the bound of `guide`, and "importance" the tighter
-            one of sampling from it. "auto" is exact up to 2^16 states a row. Beyond that it
+            one of sampling from it. "auto" is exact up to 2^16 states a row, or 2^12 with gaps.
+            Beyond that it
             samples from `guide` if there is one, and else anneals a directed model and takes the
             mean-field bound of an undirected one. "raise" is "auto" with log Z by reverse AIS,
             which tends to be conservative.
@@ -118,22 +133,25 @@ def log_likelihood(
         num_chains: the number of AIS runs, or of draws from the guide. By default 100, but 16 runs
             for each row's posterior.
         num_temperatures: as for `log_partition`; by default 500 for each row's posterior.
-        path: as for `log_partition`.
+        path, distributed: as for `log_partition`.
+        missing: "marginalize" treats NaN entries as unobserved, and scores the rest of each row.
         progress_bar: whether AIS shows one.
     """
     check_choice("method", method, [*_METHODS, "importance", "variational"])
-    log_z_key = make_key(host, seed)  # so that log Z is what log_partition gives for this seed
+    team = Team.of(host.ops, distributed)
+    log_z_key = team.shared_key(make_key(host, seed))  # as log_partition's is, for this seed
     rows_key = host.ops.split(log_z_key, _SPARE_KEY + 1)[_SPARE_KEY]
 
     def settings(method: str, key: Key, chains: int, temperatures: int) -> Settings:
         chains = chains if num_chains is None else num_chains
         temperatures = temperatures if num_temperatures is None else num_temperatures
-        return Settings(method, key, chains, temperatures, progress_bar)
+        return Settings(method, key, chains, temperatures, progress_bar, team)
 
     for_log_z = settings(
         method if method in _METHODS else "auto", log_z_key, _NUM_CHAINS, _NUM_TEMPERATURES
     )
-    evidence = evidence_for(host, model, data, guide)
+    evidence = evidence_for(host, model, data, guide, missing)
+    check_same_model(team, evidence.first)
     for_log_z.is_exact(evidence.first.batch.core)  # refuses before any work
     cores = _cores(checked_path(host, path), evidence.first)
     how, batches = (
@@ -162,7 +180,7 @@ def _posterior_method(method: str, model: Model, first: Declaration, guide: Guid
     posterior, is_directed = first.batch.posterior, first.batch.log_z is not None
     if method == "ais" and is_directed and posterior.layers:
         return "ais"
-    if exact.plan(posterior).num_states <= 2**MAX_ROW_BITS:
+    if is_cheap_to_sum(first.batch, posterior):
         return "exact"
     if guide is not None:
         return "importance"
@@ -204,8 +222,9 @@ def _cores(path: Sequence[Params], declaration: Declaration) -> list[Target]:
 def _log_partition_for(evidence: Evidence, settings: Settings, path: list[Target]) -> Estimate:
     first = evidence.first.batch
     if first.has_covariates:
-        return estimate_log_mass([_per_row(d) for d in evidence], settings)
-    summary = functools.cache(lambda: (first, visible_moments(evidence)))
+        return estimate_log_mass(map(_per_row, evidence), settings)
+    blocks = ((x.batch, np.ones(x.rows)) for x in evidence)
+    summary = functools.cache(lambda: (first, visible_moments(blocks)))
     return estimate_log_mass([first.core], settings, summary if first.visible else None, path)
 
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebmppl.arrays import Array, Key, compiled, tree_map
+from ebmppl.arrays import Array, Key, Team, compiled, tree_map
 from ebmppl.density import propriety
-from ebmppl.density.target import Batch, Values
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Values
 from ebmppl.objectives.base import Objective
 from ebmppl.posteriors.base import Guided
 from ebmppl.ppl import atoms
@@ -31,9 +32,10 @@ class State(NamedTuple):
 
 
 class Training:
-    """One model, guide, objective and optimizer. `run` and `review` are compiled once.
+    """One model, guide, objective and optimizer. Its steps are compiled once.
 
-    The optimizer holds each param in `gains` divided by that figure, which scales its steps.
+    The optimizer holds each param in `gains` divided by that figure, which scales its steps. Each
+    worker of the team has its own key, chains and usage, and they share the rest.
     """
 
     def __init__(
@@ -43,11 +45,12 @@ class Training:
         objective: Objective,
         optimizer: Optimizer,
         preprocess: Preprocess | None,
-        num_rows: int,
+        num_rows: float,
         start: Start,
         gains: dict[str, float],
+        team: Team,
     ) -> None:
-        self.optimizer, self.start = optimizer, start
+        self.optimizer, self.start, self._team = optimizer, start, team
         self._reader, self._guide, self.objective = reader, guide, objective
         self._preprocess, self._num_rows, self._gains = preprocess, num_rows, gains
         self._host, self._ops = reader.host, reader.host.ops
@@ -58,14 +61,13 @@ class Training:
         }
         self._pulls = find_pulls(first.recording, start.biases, first.target.names)
         self._upkeep = atoms.Upkeep(first)
-        self.run = self._ops.jit(self._run)
-        self.review = self._ops.jit(self._review)
+        self.run, self._reviewed = team.jit(self._run), self._ops.jit(self._review)
         self._residuals = self._ops.jit(
             lambda params: self._upkeep.residuals(*self.read(params, start.probe.arrays))
         )
 
     def initial_state(self, key: Key) -> State:
-        key, chain_key = self._ops.split(key)
+        key, chain_key = self._ops.split(self._team.own_key(key))
         params, declaration = self.start.params, self.start.declaration
         constraints = {name: p.constraint for name, p in declaration.recording.params.items()}
         held = {name: x for name, x in params.items() if name not in self._frozen}
@@ -73,30 +75,43 @@ class Training:
         optimizer = self.optimizer.init(held, {name: constraints.get(name) for name in held})
         chains = self.objective.init(chain_key, declaration.batch)
         means = {**self.start.visible_means, **self._hidden_means(declaration.batch, params)}
-        offsets = Offsets(means, self._mean_fields(params, means))
-        return State(key, optimizer, chains, offsets, self._upkeep.no_usage())
+        offsets = self._team.agreed(Offsets(means, self._mean_fields(params, means)))
+        return self._ops.placed(State(key, optimizer, chains, offsets, self._upkeep.no_usage()))
+
+    def review(self, state: State) -> tuple[State, Params, bool]:
+        """Move the offsets to the current means, which leaves the model as it is.
+
+        Returns the state, the model's parameters, and whether it can still be normalized.
+        """
+        offsets, params, is_proper = self._team.agreed(self._reviewed(state))
+        return state._replace(offsets=offsets), params, bool(is_proper)
 
     def saved(self, state: State) -> dict[str, Any]:
         parts = {n: self._ops.saved(x) for n, x in state._asdict().items() if n != "optimizer"}
-        return parts | {"optimizer": self.optimizer.saved(state.optimizer)}
+        return {
+            "optimizer": self.optimizer.saved(state.optimizer),
+            "workers": self._team.gathered(parts),
+        }
 
     def restored(self, like: State, saved: dict[str, Any]) -> State:
         fresh = like._asdict()
         optimizer = self.optimizer.restored(fresh.pop("optimizer"), saved["optimizer"])
-        return State(
-            optimizer=optimizer, **{n: self._ops.restored(x, saved[n]) for n, x in fresh.items()}
-        )
+        own = saved["workers"][self._team.rank]
+        parts = {name: self._ops.restored(x, own[name]) for name, x in fresh.items()}
+        return self._ops.placed(State(optimizer=optimizer, **parts))
 
     def read(self, params: Params, rows: Any) -> tuple[Batch, Guided]:
         return self._declare(params, rows).batch, self._guided(params)
 
     def reseeded(self, state: State, params: Params, rng: np.random.Generator) -> State:
         """Replace the atoms that are 0, and those that have been idle since the last call."""
-        ops, optimizer = self._ops, state.optimizer
+        ops, team, optimizer = self._ops, self._team, state.optimizer
         for name, usage in state.usage.items():
-            is_idle = self._upkeep.idle(name, ops.to_numpy(params[name]), ops.to_numpy(usage))
+            usage = np.sum(team.gathered(ops.to_numpy(usage)), axis=0)
+            is_idle = team.agreed(self._upkeep.idle(name, ops.to_numpy(params[name]), usage))
             if is_idle.any():
-                rows = atoms.seeds(is_idle, ops.to_numpy(self._residuals(params)[name]), rng)
+                residuals = team.agreed(ops.to_numpy(self._residuals(params)[name]))
+                rows = atoms.seeds(is_idle, residuals, rng)
                 new = ops.asarray(is_idle), ops.asarray(rows, params[name])
                 optimizer = self.optimizer.with_rows(optimizer, name, *new)
         return state._replace(optimizer=optimizer, usage=self._upkeep.no_usage())
@@ -109,28 +124,17 @@ class Training:
     def _hidden_means(self, batch: Batch, params: Params) -> Values:
         return _mean_codes(batch, self._guided(params)) if self._pulls else {}
 
-    def _review(self, state: State) -> tuple[State, Params, Array | bool]:
-        """Move the offsets to the current means, which leaves the model as it is.
-
-        Returns the state, the model's parameters, and whether it can still be normalized.
-        """
-        held = self._whole(self.optimizer.params(state.optimizer))
-        params = self._declared(held, state.offsets)
+    def _review(self, state: State) -> tuple[Offsets, Params, Array | bool]:
+        held, old = self._whole(self.optimizer.params(state.optimizer)), state.offsets
+        params = self._declared(held, old)
         batch = self._declare(params, self.start.probe.arrays).batch
-        means = {**state.offsets.means, **self._hidden_means(batch, params)}
-        fields = self._mean_fields(held, means)
-        shifts = {name: params[name] - held[name] + field for name, field in fields.items()}
-        return (
-            state._replace(offsets=Offsets(means, shifts)),
-            params,
-            propriety.is_proper(batch.model),
-        )
+        means = {**old.means, **self._hidden_means(batch, params)}
+        before, after = (self._mean_fields(held, x) for x in (old.means, means))
+        shifts = {name: old.shifts[name] - before[name] + after[name] for name in after}
+        return Offsets(means, shifts), params, propriety.is_proper(batch.model)
 
     def _run(self, state: State, batches: Any, weights: Array, count: Any) -> tuple[State, Array]:
-        """Take a step on each of the first `count` batches, and return their losses.
-
-        `weights` is 1 for each row, and 0 for those that only pad out a short last batch.
-        """
+        """Take a step on each of the first `count` batches, and return their losses."""
         xp = self._ops.xp
         positions = xp.cumulative_sum(xp.ones_like(weights[:, 0])) - 1
 
@@ -142,18 +146,20 @@ class Training:
 
     def _step(self, state: State, rows: Any, weights: Array) -> tuple[State, Array]:
         key, rows_key, loss_key = self._ops.split(state.key, 3)
-        rows = self._preprocessed(rows_key, rows)
-
-        def loss(held: Params) -> tuple[Array, Any]:
-            params = self._declared(self._whole(held), state.offsets)
-            declaration, guide = self._declare(params, rows), self._guided(params)
-            per_row, *others = self.objective.step(loss_key, declaration.batch, guide, state.chains)
-            # Every row weighs the same in both phases, whatever the size of its batch.
-            return (weights * (per_row - declaration.prior / self._num_rows)).mean(), others
-
-        optimizer, value, (chains, codes) = self.optimizer.step(state.optimizer, loss)
+        inputs = self._preprocessed(rows_key, rows), weights, state.offsets, state.chains
+        optimizer, value, (chains, codes) = self.optimizer.step(
+            state.optimizer, self._loss, loss_key, inputs, self._team
+        )
         usage = self._upkeep.used(state.usage, codes)
         return State(key, optimizer, chains, state.offsets, usage), value
+
+    def _loss(self, key: Key, held: Params, inputs: Any) -> tuple[Array, tuple[Any, Values]]:
+        rows, weights, offsets, chains = inputs
+        params = self._declared(self._whole(held), offsets)
+        declaration, guide = self._declare(params, rows), self._guided(params)
+        per_row, chains, codes = self.objective.step(key, declaration.batch, guide, chains)
+        # Every row weighs the same in both phases, whatever the size of its batch.
+        return (weights * (per_row - declaration.prior / self._num_rows)).mean(), (chains, codes)
 
     def _whole(self, held: Params) -> Params:
         return self._frozen | held | {name: gain * held[name] for name, gain in self._gains.items()}

@@ -12,12 +12,15 @@ from ebmppl.density.families import OneHot
 from ebmppl.errors import check_count
 from ebmppl.posteriors.stages import Stage, Unrolled
 from ebmppl.ppl.codes import encode, evidence_for
-from ebmppl.ppl.data import BLOCK_ROWS, Dataset
 from ebmppl.ppl.host import Host, Model
 from ebmppl.ppl.layer_maps import coupled_stage, down_stage, takes_them_as_they_are
+from ebmppl.ppl.placement import on_its_device
 from ebmppl.ppl.pretraining import Stack
+from ebmppl.ppl.sources import BLOCK_ROWS
+from ebmppl.ppl.streams import open_data
 
 
+@on_its_device
 def unroll(
     host: Host,
     source: Stack | Model,
@@ -69,7 +72,7 @@ def unroll(
 def _chain(host: Host, model: Model, data: Any) -> list[Stage | None]:
     if data is None:
         raise ValueError("To unroll a model, pass some rows of its data too: unroll(model, data).")
-    rows = Dataset.of(data)[:BLOCK_ROWS]
+    rows = open_data(data)[:BLOCK_ROWS]
     batch, codes = evidence_for(host, model, rows, None).first.batch, encode(host, model, rows)
     target, order = batch.model, list(batch.visible)
     while len(above := target.neighbours(order[-1]) - set(order)) == 1:

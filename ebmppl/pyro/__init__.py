@@ -7,6 +7,7 @@ from ebmppl.ppl import codes as _codes
 from ebmppl.ppl import explain as _explain
 from ebmppl.ppl import fit as _fit
 from ebmppl.ppl import freezing as _freezing
+from ebmppl.ppl import imputing as _imputing
 from ebmppl.ppl import normalizing as _normalizing
 from ebmppl.ppl import pretraining as _pretraining
 from ebmppl.ppl import primitives as _primitives
@@ -88,6 +89,7 @@ pretrain = _bind(_HOST, _pretraining.pretrain)
 unroll = _bind(_HOST, _unrolling.unroll)
 encode = _bind(_HOST, _codes.encode)
 decode = _bind(_HOST, _codes.decode)
+impute = _bind(_HOST, _imputing.impute)
 amortization_gap = _bind(_HOST, _codes.amortization_gap)
 free_energy = _bind(_HOST, _scoring.free_energy)
 log_partition = _bind(_HOST, _scoring.log_partition)
@@ -143,6 +145,7 @@ __all__ = [
     "fit",
     "free_energy",
     "freeze",
+    "impute",
     "load",
     "log_likelihood",
     "log_partition",

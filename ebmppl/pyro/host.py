@@ -86,12 +86,14 @@ class PyroHost:
             seed = int(torch.randint(2**62, (), generator=seed, device=seed.device))
         # A PyroModule writes to the store behind every handler's back.
         with _store_kept() as params, params.scope(params.get_state()):
-            outside = torch.get_rng_state()
-            torch.default_generator.manual_seed(seed)
+            outside = [(x, x.get_state()) for x in _global_generators()]
+            for generator, _ in outside:
+                generator.manual_seed(seed)
             try:
                 yield
             finally:
-                torch.set_rng_state(outside)
+                for generator, state in outside:
+                    generator.set_state(state)
 
     def is_site(self, message: Message) -> bool:
         is_leftover = "_intervener_id" in message  # `do` leaves behind a copy that nothing uses
@@ -191,6 +193,12 @@ class PyroHost:
 
     def unvalidated(self) -> AbstractContextManager[Any]:
         return pyro.validation_enabled(False)
+
+
+def _global_generators() -> list[torch.Generator]:
+    if not torch.cuda.is_initialized():
+        return [torch.default_generator]
+    return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
 
 
 @contextmanager

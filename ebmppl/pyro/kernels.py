@@ -12,7 +12,7 @@ import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 
 from ebmppl.arrays import Array, Key
-from ebmppl.density.target import Batch
+from ebmppl.density.batch import Batch
 from ebmppl.kernels.base import Kernel
 from ebmppl.ppl import (
     denoising_chain,
@@ -94,7 +94,7 @@ class PyroSampler(samplers.Sampler, MCMCKernel):
             given = samplers.flat_start(params, chain.declaration, ())
             chain.state = self._start(chain.key, chain.declaration, chain.data, (), given)
         tune, chain.warmup_left = chain.warmup_left > 0, chain.warmup_left - 1
-        with torch.no_grad():
+        with torch.no_grad(), HOST.ops.precisely():
             chain.state, info = self._kernel.step(
                 chain.key, chain.declaration.target, chain.state, tune
             )

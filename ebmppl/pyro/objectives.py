@@ -11,9 +11,10 @@ from ebmppl.posteriors.base import Guided
 from ebmppl.ppl import chain_free_losses, contrastive_losses, losses
 from ebmppl.ppl.assembly import Declaration
 from ebmppl.ppl.checks import check_data
+from ebmppl.ppl.data import Call
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.host import Message, Model
-from ebmppl.ppl.reader import Call, Reader
+from ebmppl.ppl.reader import Reader
 from ebmppl.pyro import store
 from ebmppl.pyro.host import HOST
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,8 +16,8 @@ from pyro.optim.lr_scheduler import PyroLRScheduler
 from torch.distributions import constraints as torch_constraints
 from torch.distributions import transform_to
 
-from ebmppl.arrays import Array
-from ebmppl.ppl.host import Params, R
+from ebmppl.arrays import Array, Key, Team, torch_backend
+from ebmppl.ppl.host import LossFunction, Params, R
 
 
 class _InPlace(ABC):
@@ -33,16 +33,26 @@ class _InPlace(ABC):
         return 0
 
     def params(self, state: int) -> Params:
-        return {name: x.detach().clone() for name, x in self._constrained().items()}
+        return {name: x.detach().clone() for name, x in self._constrained(self._leaves).items()}
 
-    def step(self, state: int, loss: Callable[[Params], tuple[Array, R]]) -> tuple[int, Array, R]:
-        with torch.enable_grad():
-            value, extra = loss(self._constrained())
-            value.backward(inputs=list(self._leaves.values()))
+    def step(
+        self, state: int, loss: LossFunction[R], key: Key, inputs: Any, team: Team
+    ) -> tuple[int, Array, R]:
+        value, slopes, extra = torch_backend.replay(self._slopes, key, loss, self._leaves, inputs)
+        value, slopes = team.averaged((value, slopes))
+        for name, leaf in self._leaves.items():
+            leaf.grad = None if slopes[name] is None else slopes[name].contiguous()
         self._descend(state)
-        for leaf in self._leaves.values():
-            leaf.grad = None
-        return state + 1, value.detach(), extra
+        return state + 1, value, extra
+
+    def _slopes(
+        self, key: Key, loss: LossFunction[R], leaves: Params, inputs: Any
+    ) -> tuple[Array, Params, R]:
+        leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
+        with torch.enable_grad():
+            value, extra = loss(key, self._constrained(leaves), inputs)
+            value.backward(inputs=list(leaves.values()))
+        return value.detach(), {name: x.grad for name, x in leaves.items()}, extra
 
     def with_rows(self, state: int, name: str, is_new: Array, rows: Array) -> int:
         self._leaves[name].data[is_new] = rows[is_new]
@@ -57,8 +67,8 @@ class _InPlace(ABC):
         self._recall(saved["memory"])
         return saved["step"]
 
-    def _constrained(self) -> Params:
-        return {name: t(self._leaves[name]) for name, t in self._transforms.items()}
+    def _constrained(self, leaves: Params) -> Params:
+        return {name: t(leaves[name]) for name, t in self._transforms.items()}
 
     @abstractmethod
     def _descend(self, step: int) -> None: ...

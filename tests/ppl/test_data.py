@@ -44,6 +44,7 @@ FORMS = {
     "list": ROWS.tolist,
     "reversed view": lambda: ROWS[::-1].copy()[::-1],
     "read-only": lambda: np.broadcast_to(ROWS, ROWS.shape),
+    "sparse": lambda: scipy.sparse.coo_array(ROWS),
     "pandas": lambda: pd.DataFrame(ROWS, index=[9, 7, 5, 3]),
     "pandas, mixed": lambda: pd.DataFrame(ROWS).astype({0: bool, 1: float, 2: "Int64"}),
 }
@@ -103,7 +104,6 @@ BAD = {
     "no rows": (np.ones((0, 3)), "no rows"),
     "text": (ROWS.astype(str), "must hold real numbers or bools"),
     "complex": (ROWS * 1j, "must hold real numbers or bools"),
-    "sparse": (scipy.sparse.csr_matrix(ROWS), r"sparse.*toarray"),
 }
 
 
@@ -178,7 +178,7 @@ def test_binarize_keeps_data_that_are_already_binary(ppl, dtype):
     assert nothing is None
 
 
-@pytest.mark.parametrize("data", [ROWS * 255.0, ROWS * 16, ROWS - 0.5, ROWS * np.nan])
+@pytest.mark.parametrize("data", [ROWS * 255.0, ROWS * 16, ROWS - 0.5, np.where(ROWS, np.nan, 2.0)])
 def test_binarize_refuses_any_other_range(ppl, data):
     with pytest.raises(ValueError, match="uint8 as 0 to 255.*range from"):
         ppl.ebm.binarize(0, data)

@@ -1,0 +1,107 @@
+"""The part of `seam.Backend` on torch that concerns devices and processes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.distributed
+
+from ebmppl.arrays.seam import F, T
+from ebmppl.arrays.tree import tree_leaves, tree_map
+
+DEVICE: ContextVar[torch.device | None] = ContextVar("ebmppl_torch_device", default=None)
+
+
+@contextmanager
+def on_device(device: Any) -> Iterator[None]:
+    default = torch.get_default_device()
+    device = default if device is None else _resolved(device)
+    with ExitStack() as stack:
+        stack.enter_context(precisely())
+        stack.callback(DEVICE.reset, DEVICE.set(device))
+        if device != default:  # it intercepts every call, which would slow the CPU for nothing
+            stack.enter_context(device)
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        yield
+
+
+def _resolved(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f'device must be one of torch\'s, such as "cpu" or "cuda:1", but there is no '
+            f"{device!r:.60} here: {str(error).splitlines()[0]}"
+        ) from error
+
+
+@contextmanager
+def precisely() -> Iterator[None]:
+    """torch has two sets of switches, and refuses to read the old once the new have been used."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+
+        def switch(owner: Any, name: str, value: Any) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        try:
+            precision = torch.get_float32_matmul_precision()
+            if backends.cudnn.allow_tf32 and torch.cuda.is_available():
+                switch(backends.cudnn, "allow_tf32", False)
+            if precision != "highest":
+                stack.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        except RuntimeError:
+            for owner in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
+                switch(owner, "fp32_precision", "ieee")
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def placed(tree: T) -> T:
+    device = DEVICE.get()
+
+    def moved(x: Any) -> Any:
+        return x.to(device) if torch.is_tensor(x) and x.device != device else x
+
+    return tree if device is None else tree_map(moved, tree)
+
+
+def device_of(x: Any) -> Any:
+    return x.device if torch.is_tensor(x) else None
+
+
+def workers() -> tuple[int, int]:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        raise ValueError(
+            "distributed=True needs the processes to be joined. Start them with torchrun, and in "
+            "each call torch.distributed.init_process_group()."
+        )
+    return torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+
+def exchange(message: bytes) -> list[bytes]:
+    messages = [b""] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(messages, message)
+    return messages
+
+
+def jit_together(fn: F) -> F:
+    return fn
+
+
+def averaged(tree: T) -> T:
+    """In one message, since each costs a round trip."""
+    leaves = tree_leaves(tree)
+    flat = torch.cat([x.reshape(-1) for x in leaves])
+    torch.distributed.all_reduce(flat)
+    parts = iter((flat / torch.distributed.get_world_size()).split([x.numel() for x in leaves]))
+    return tree_map(lambda x: next(parts).reshape(x.shape).to(x.dtype), tree)

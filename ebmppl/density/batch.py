@@ -1,0 +1,83 @@
+"""Rows of data, and the model that is to explain them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, Shape, array_tree
+from ebmppl.density.path import spread
+from ebmppl.density.target import Target, Values
+from ebmppl.density.terms import Layer
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """`model` is unclamped. With covariates, its arrays have a row axis as the data do."""
+
+    model: Target
+    visible: Values
+    has_covariates: bool = field(metadata={"static": True})
+    log_z: Array | None = None
+    """Known at once for a directed model, whose every layer is normalized given its parents."""
+    known: Values = field(default_factory=dict)
+    """For each visible layer that has gaps, which entries are there. The others stand at 0."""
+
+    @property
+    def core(self) -> Target:
+        """The part of the model that log Z depends on."""
+        return self.model.core() if self.log_z is None else Target((), (), self.log_z)
+
+    @functools.cached_property
+    def posterior(self) -> Target:
+        """The unobserved units that bear on each row, given it. Its mass is exp(−free energy)."""
+        return self.unobserved(self.leaves).core()
+
+    @property
+    def hidden(self) -> tuple[Layer, ...]:
+        """The posterior's layers that aren't visible, as the model has them."""
+        return tuple(self.model[name] for name in self.posterior.names if name not in self.visible)
+
+    @property
+    def rows(self) -> Shape:
+        return np.broadcast_shapes(*(tuple(x.shape[:-1]) for x in self.visible.values()))
+
+    @property
+    def whole(self) -> Batch:
+        """A batch of the same form, if there were no gaps."""
+        return replace(self, known={}) if self.known else self
+
+    @property
+    def leaves(self) -> list[str]:
+        """The linear children with gaps, where nothing depends on those."""
+        links = [self.model.link_to(name) for name in self.known]
+        needed = self.model.core().names if links else ()
+        children = [x.child for x in links if x is not None and x.child not in needed]
+        return [name for name in children if not self.model.links_from(name)]
+
+    def unobserved(self, summed: Collection[str] = ()) -> Target:
+        """The model given the rows. Layers with gaps stay, partly clamped, bar `summed` leaves."""
+        if not self.known:
+            return self.model.given(self.visible)
+        kept = [name for name in self.known if name not in summed]
+        model = self.model.with_layers(self._clamped(name) for name in kept)
+        links = (
+            replace(x, known=self.known[x.child]) if x.child in summed else x for x in model.links
+        )
+        fixed = {name: x for name, x in self.visible.items() if name not in kept}
+        return replace(model, links=tuple(links)).given(fixed)
+
+    def filled(self, key: Key) -> Values:
+        """The rows with any valid values in their gaps, for chains to start from."""
+        values = dict(self.visible)
+        for name in self.known:
+            key, layer_key = self.model.ops.split(key)
+            values[name] = spread(self._clamped(name), 1.0).sample(layer_key, self.rows)
+        return values
+
+    def _clamped(self, name: str) -> Layer:
+        return self.model[name].clamped(self.visible[name], self.known[name])

@@ -1,0 +1,162 @@
+"""Fill the gaps in data with their posterior means."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, Shape, compiled, tree_map
+from ebmppl.density import exact
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Target, Values
+from ebmppl.errors import check_count, warn
+from ebmppl.kernels.sweeps import BlockGibbs
+from ebmppl.posteriors.averages import guided_means, sampled_means
+from ebmppl.posteriors.base import Codes, Guided
+from ebmppl.ppl.codes import evidence_for, warn_if_unsettled
+from ebmppl.ppl.columns import names_of, order_for
+from ebmppl.ppl.data import Argument, arguments, as_call, as_numpy, with_arguments
+from ebmppl.ppl.evidence import Evidence
+from ebmppl.ppl.guide import Guide
+from ebmppl.ppl.guides import is_cheap_to_sum
+from ebmppl.ppl.host import Host, Model, make_key
+from ebmppl.ppl.placement import on_its_device
+from ebmppl.ppl.samplers import Sampler, inner_kernel
+
+_MAX_UNMIXED = 0.02
+"""The share of the rows whose chains may disagree by chance."""
+
+
+@on_its_device
+def impute(
+    host: Host,
+    model: Model,
+    data: Any,
+    seed: Any = None,
+    *,
+    guide: Guide | None = None,
+    kernel: Sampler | None = None,
+    num_chains: int = 8,
+    num_samples: int = 200,
+) -> Any:
+    """The data, with each NaN replaced by its mean given the rest of its row.
+
+    For a Bernoulli or one-hot unit that is a probability. The means are exact if that takes up to
+    2^12 states a row. Beyond that they are averages over Gibbs chains, with a warning if those
+    disagree. For draws in place of means, use `run_chains` on `clamp(model, ...)`.
+
+    Args:
+        model: a model function with its parameters bound.
+        data: an array, or a tuple or dict of arrays, for the model's arguments.
+        seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
+        guide: a `MeanFieldGuide` or `MAPGuide` to use instead, which is faster but approximate.
+        kernel: a kernel to use instead, such as `ParallelTempering(BlockGibbs(model))`.
+        num_chains: chains for each row.
+        num_samples: steps of each chain to average, after half as many of warm-up.
+
+    Returns:
+        The host's arrays, in the form and the shapes of `data`. A DataFrame stays one.
+    """
+    num_chains = check_count("num_chains", num_chains, minimum=2)
+    num_samples = check_count("num_samples", num_samples, minimum=2)
+    if guide is not None and kernel is not None:
+        raise ValueError("impute takes a guide or a kernel, but it got both. Leave one out.")
+    sampler = BlockGibbs() if kernel is None else inner_kernel(host, kernel, "impute")
+    key, evidence = make_key(host, seed), evidence_for(host, model, data, guide, "marginalize")
+    first = evidence.first.batch
+    evidence.check_room(sum(first.model[name].size for name in first.visible), "The filled data")
+    is_exact = kernel is None and is_cheap_to_sum(first, _to_average(first))
+
+    def means(key: Key, batch: Batch) -> Codes:
+        if not batch.known:
+            return Codes({})
+        if guide is not None:
+            return _guided_means(batch, guide._trained(batch))
+        if is_exact:
+            return Codes(_exact_means(batch, batch.rows))
+        target, shape = _to_average(batch), (num_chains, *batch.rows)
+        wanted = {*batch.known, *(link.parent for link in target.links if link.known is not None)}
+        names = tuple(name for name in target.names if name in wanted)
+        if not names:
+            return Codes({})
+        return sampled_means(key, target, sampler, names, shape, num_samples)
+
+    blocks, unsettled = [], []
+    for block, declaration in evidence.with_blocks():
+        key, block_key = host.ops.split(key)
+        found = means(block_key, declaration.batch)
+        blocks.append(_filled(evidence, block, _rows(declaration.batch, found.means)))
+        unsettled.append(found.is_unsettled)
+    if guide is not None:
+        warn_if_unsettled(host, unsettled)
+    else:
+        _warn_if_unmixed(host, unsettled, len(evidence.dataset))
+    return _as_given(evidence, data, tree_map(lambda *parts: host.ops.xp.concat(parts), *blocks))
+
+
+def _linear(batch: Batch) -> list[str]:
+    """The leaves whose means follow from those of their parents."""
+    return [x.child for x in batch.model.links if x.is_normal and x.child in batch.leaves]
+
+
+def _to_average(batch: Batch) -> Target:
+    return batch.unobserved(_linear(batch)).core()
+
+
+@compiled("rows")
+def _exact_means(batch: Batch, rows: Shape) -> Values:
+    return exact.means(_to_average(batch), rows)
+
+
+@compiled()
+def _guided_means(batch: Batch, guide: Guided) -> Codes:
+    return guided_means(batch, guide, _linear(batch))
+
+
+def _rows(batch: Batch, means: Values) -> Values:
+    """Each visible layer that has gaps, filled."""
+    values = batch.visible | means
+    linear = [link for link in batch.model.links if link.child in _linear(batch)]
+    values |= {link.child: link.drive(values[link.parent]) for link in linear}
+    where = batch.model.ops.xp.where
+    return {
+        name: where(mask, batch.visible[name], values[name]) for name, mask in batch.known.items()
+    }
+
+
+def _filled(evidence: Evidence, block: Any, rows: Values) -> Any:
+    ops, label = evidence.reader.host.ops, evidence.first.recording.label
+    given = {k: x for k, x in arguments(as_call(block)).items() if x is not None}
+    return with_arguments(
+        block,
+        {
+            k: rows[label(k)].reshape(x.shape) if label(k) in rows else ops.asarray(x)
+            for k, x in given.items()
+        },
+    )
+
+
+def _as_given(evidence: Evidence, data: Any, filled: Any) -> Any:
+    """Tables get back their index, their own order of columns, and all their digits."""
+    arrays = arguments(as_call(filled))
+
+    def table(argument: Argument, frame: Any) -> Any:
+        values = evidence.reader.host.ops.to_numpy(arrays[argument])
+        if names := names_of(frame):
+            values = values[:, order_for(names, evidence.dataset.columns[argument], "data")]
+        seen = as_numpy(frame, "data")
+        return type(frame)(np.where(np.isnan(seen), values, seen), frame.index, frame.columns)
+
+    given = arguments(as_call(data))
+    frames = {k: x for k, x in given.items() if hasattr(x, "iloc") and x.ndim == 2}
+    return with_arguments(filled, {k: table(k, frame) for k, frame in frames.items()})
+
+
+def _warn_if_unmixed(host: Host, blocks: list[Array | None], num_rows: int) -> None:
+    count = sum(int(host.ops.to_numpy(x).sum()) for x in blocks if x is not None)
+    if count > _MAX_UNMIXED * num_rows:
+        warn(
+            f"The chains of {count} of the {num_rows} rows disagree about their gaps, so those "
+            "means are unreliable. Raise num_samples, or give a tempered kernel."
+        )
