@@ -192,7 +192,9 @@ def test_a_torch_kernel_is_one_graph_that_draws_the_same(on_pyro, graphs, kind):
 def test_a_torch_training_step_is_one_graph_unless_it_iterates(on_pyro, graphs, kind):
     plain, attempts = trained(on_pyro, kind), graphs()
     assert_alike(trained(on_pyro, kind).params, plain.params)
-    assert [program is not None for *_, program in attempts] == [kind != "solver"]
+    # A sweep inside the step may be traced first, while the step itself is still run plainly.
+    assert {program is not None for *_, program in attempts} == {kind != "solver"}
+    assert attempts[-1][0].__name__ != "stepped"
 
 
 @pytest.mark.filterwarnings("ignore:A few AIS weights")

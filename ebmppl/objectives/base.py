@@ -11,7 +11,6 @@ from ebmppl.density.batch import Batch
 from ebmppl.density.graph import heaviest_independent_set
 from ebmppl.density.target import Values
 from ebmppl.density.terms import Layer
-from ebmppl.errors import quoted
 from ebmppl.posteriors.base import MAX_TRAINING_BITS, Guided, Inference, Phase, Summed
 
 
@@ -28,6 +27,8 @@ class Objective(ABC):
 
     is_in_nats: ClassVar[bool] = True
     """Whether a sound loss is of the size of a log-likelihood."""
+    sums_gaps: ClassVar[bool] = True
+    """Whether it can work on rows with gaps as they are."""
 
     @property
     def unguided(self) -> Inference:
@@ -66,9 +67,10 @@ class TwoPhase(Objective):
 class ChainFree(Objective):
     """A loss of the free energy alone, in which log Z cancels."""
 
+    sums_gaps = False
+
     def check(self, batch: Batch, inference: Inference) -> None:
         check_undirected(self, batch)
-        check_whole(self, batch)
         name, plan = type(self).__name__, exact.plan(batch.posterior)
         if plan.num_states > 2**MAX_TRAINING_BITS:
             raise ValueError(
@@ -103,14 +105,6 @@ def check_undirected(objective: Objective, batch: Batch) -> None:
         raise ValueError(
             f"{type(objective).__name__} is a way around an unknown log Z, but this model is "
             "directed, so its log Z is constant. Use ebm.ExactLikelihood(), with any guide."
-        )
-
-
-def check_whole(objective: Objective, batch: Batch) -> None:
-    if batch.known:
-        raise ValueError(
-            f"{type(objective).__name__} needs whole rows, but {quoted(batch.known)} has gaps. Use "
-            "fit's default objective, or fill the gaps first with ebm.impute."
         )
 
 

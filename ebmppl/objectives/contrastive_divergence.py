@@ -21,6 +21,8 @@ class ContrastiveDivergence(Contrastive):
 
     num_steps: int
 
+    sums_gaps = False
+
     def check(self, batch: Batch, inference: Inference) -> None:
         super().check(batch, inference)
         posterior = batch.posterior
@@ -38,10 +40,7 @@ class ContrastiveDivergence(Contrastive):
         self, key: Key, batch: Batch, phase: Phase, state: None
     ) -> tuple[Array, Any]:
         draw_key, key = backend(key).split(key)
-        drawn = phase.drawn(draw_key)
-        if not batch.known.keys() <= drawn.keys():  # gaps that were summed out
-            drawn = detached(batch).filled(draw_key) | drawn
-        chains = self.chains_from(key, batch, drawn)
+        chains = self.chains_from(key, batch, phase.drawn(draw_key))
         return fantasy_log_mass(batch, chains) + self.adjustments.loss(batch, phase, chains), None
 
     def chains_from(self, key: Key, batch: Batch, hidden: Values) -> Values:

@@ -6,6 +6,7 @@ from ebmppl.arrays import Array, Key
 from ebmppl.density import exact
 from ebmppl.density.batch import Batch
 from ebmppl.density.target import total
+from ebmppl.objectives import gaps
 from ebmppl.objectives.monitor import pseudo_log_likelihood
 from ebmppl.posteriors.base import Guided, Inference, Summed
 
@@ -14,6 +15,8 @@ def figure_names(batch: Batch, inference: Inference, has_log_z: bool) -> list[st
     """From the most telling down. `has_log_z` says whether an exact log Z is worth its cost."""
     if batch.log_z is not None:
         return [inference.figure]
+    if gaps.are_out_of_reach(batch, inference):
+        return ["pseudo_log_likelihood"]
     if isinstance(inference, Summed) and not batch.known:
         return [inference.figure] * has_log_z + ["pseudo_log_likelihood"]
     if has_log_z:
@@ -24,7 +27,8 @@ def figure_names(batch: Batch, inference: Inference, has_log_z: bool) -> list[st
 
 def figure(name: str, key: Key, batch: Batch, guide: Guided, budget: int) -> Array:
     if name == "pseudo_log_likelihood":
-        return pseudo_log_likelihood(key, batch, budget)
+        whole = gaps.within_reach(batch, guide.inference)
+        return pseudo_log_likelihood(key, whole, budget, batch.known)
     if name == "reconstruction":
         return _reconstruction(batch, guide)
     score = guide.inference.score(key, batch, guide.weights)

@@ -11,7 +11,7 @@ from ebmppl.arrays import Array, Key, backend, tree_map
 from ebmppl.density import exact
 from ebmppl.density.batch import Batch
 from ebmppl.density.families import Normal
-from ebmppl.density.target import total
+from ebmppl.density.target import Values, total
 from ebmppl.objectives.neighbours import Neighbours
 from ebmppl.objectives.pseudo_likelihood import surprise
 
@@ -21,10 +21,10 @@ _WIDE_GRID = np.arange(-48.0, 49.0) / 8
 """The same where its conditional is unknown, in the data's deviations about the value seen."""
 
 
-def pseudo_log_likelihood(key: Key, batch: Batch, budget: int) -> Array:
+def pseudo_log_likelihood(key: Key, batch: Batch, budget: int, known: Values) -> Array:
     """An unbiased estimate for each row, from as many units as `budget` evaluations pay for.
 
-    With a large budget it is exact.
+    With a large budget it is exact. In a layer that is in `known`, only those entries are scored.
     """
     layers, terms = [x for x in batch.model.layers if x.name in batch.visible], []
     for layer, layer_key in zip(layers, backend(key).split(key, len(layers)), strict=True):
@@ -38,6 +38,8 @@ def pseudo_log_likelihood(key: Key, batch: Batch, budget: int) -> Array:
             each = _by_quadrature(batch, near, groups, is_known)
         else:
             each = -surprise(near.log_ratios(groups, near.other_states(groups)))
+        if layer.name in known:
+            each = batch.model.ops.xp.where(near.chosen(known[layer.name], groups)[..., 0], each, 0)
         terms.append(layer.num_groups * each.mean(0))
     return total(terms)
 

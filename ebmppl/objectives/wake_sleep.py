@@ -12,7 +12,7 @@ from ebmppl.density.batch import Batch
 from ebmppl.density.target import Values, total
 from ebmppl.errors import quoted
 from ebmppl.kernels.sweeps import BlockGibbs
-from ebmppl.objectives.base import Objective, Step, check_whole, fantasy_log_mass
+from ebmppl.objectives.base import Objective, Step, fantasy_log_mass
 from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
 from ebmppl.posteriors.amortized import Recognition, log_probs, log_weight
 from ebmppl.posteriors.base import Guided, Inference, Phase
@@ -29,7 +29,6 @@ class WakeSleep(Objective):
     num_steps: int
 
     def check(self, batch: Batch, inference: Inference) -> None:
-        check_whole(self, batch)
         if not isinstance(inference, Recognition) or inference.num_refinements:
             raise ValueError(
                 "WakeSleep trains a recognition network, so it needs ebm.AmortizedGuide(model), "

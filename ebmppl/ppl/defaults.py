@@ -30,8 +30,7 @@ _EXACT_BUDGET = 2**18
 """The default objective is exact if log Z takes no more unit evaluations than this."""
 
 _MAX_LINKED_BITS = 8
-"""Each state of competing units costs a pass over their children, or over a row with gaps."""
-
+"""Each state of competing units costs a pass over their children."""
 
 _MAX_SPREAD = 100
 
@@ -45,7 +44,8 @@ _PLAIN_RATE, _SWAMPING_EPSILON = 0.1, 1e6
 
 def default_guide(model: Model, start: Start, loss: Loss | None) -> Guide | None:
     """None where the hidden layers can be summed out."""
-    declaration, posterior = start.declaration, start.declaration.batch.posterior
+    declaration, batch = start.declaration, start.declaration.batch
+    posterior = (batch.whole if batch.log_z is None else batch).posterior
     host, is_belief_net = declaration.recording.host, not all(x.is_normal for x in posterior.links)
     is_deep = is_belief_net and len(posterior.layers) > 1 and posterior.remainder is None
     network = AmortizedGuide._on(host)(model, "layerwise" if is_deep else None)
@@ -53,10 +53,7 @@ def default_guide(model: Model, start: Start, loss: Loss | None) -> Guide | None
         return network
     if loss is not None and isinstance(loss._objective, ChainFree):
         return None
-    max_bits = _MAX_LINKED_BITS if posterior.links or declaration.batch.known else MAX_TRAINING_BITS
-    needs_draws = loss is not None and isinstance(loss._objective, ContrastiveDivergence)
-    if needs_draws and declaration.batch.known and posterior.couplings:
-        max_bits = 0
+    max_bits = _MAX_LINKED_BITS if posterior.links else MAX_TRAINING_BITS
     if exact.plan(posterior).num_states <= 2**max_bits:
         return None
     guides = [MeanFieldGuide._on(host)(model), network][:: -1 if is_belief_net else 1]
@@ -79,7 +76,7 @@ def default_objective(start: Start, batch_size: int, has_guide: bool) -> Objecti
         # Where hidden units set a precision, a sweep changes the chains' scale only a little.
         is_slow = not all(coupling.is_bilinear for coupling in batch.model.couplings)
         return PersistentCD(BlockGibbs(), num_chains=100, num_steps=10 if is_slow else 1)
-    posterior = batch.posterior
+    posterior = batch.whole.posterior
     if not has_guide and (posterior.couplings or posterior.links or posterior.non_conjugate):
         return ExactLikelihood()
     return ContrastiveDivergence(BlockGibbs(), num_steps=10)

@@ -17,6 +17,7 @@ from ebmppl.density.families import Moments
 from ebmppl.density.target import Values
 from ebmppl.diagnostics.persistence import ChainWatch
 from ebmppl.errors import warn
+from ebmppl.objectives import gaps
 from ebmppl.objectives.figures import figure, figure_names
 from ebmppl.partition.tracking import Tracker
 from ebmppl.posteriors.base import Guided, Inference
@@ -64,6 +65,7 @@ class History:
         has_log_z = math.prod(example.core.batch_shape) * exact.cost(example.core) <= _EXACT_BUDGET
         self._names = figure_names(example, inference, has_log_z)
         is_trackable = not (has_log_z or example.has_covariates or example.log_z is not None)
+        is_trackable &= not gaps.are_out_of_reach(example, inference)
         self._tracker, self._tracked = tracker if is_trackable else None, inference.figure
         if self._tracker is not None and "log_mass" not in self._names:
             self._names.append("log_mass")
@@ -185,6 +187,7 @@ class History:
 
     def _values_and_means(self, params: Params, rows: Any) -> Values:
         batch, guide = self._read(params, rows)
+        batch = gaps.within_reach(batch, guide.inference)
         return batch.visible | guide.inference.codes(batch, guide.weights).means
 
     def _figures(self, params: Params, rows: Any, key: Key) -> dict[str, Array]:

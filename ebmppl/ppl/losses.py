@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from ebmppl.arrays import Array, Key, detached
 from ebmppl.errors import check_count, quoted
-from ebmppl.objectives import exact_likelihood, wake_sleep
+from ebmppl.objectives import exact_likelihood, gaps, wake_sleep
 from ebmppl.objectives.adjustments import Adjustments
 from ebmppl.objectives.base import Objective
 from ebmppl.objectives.figures import figure, figure_names
@@ -42,10 +42,12 @@ class Loss(Hosted):
         """Refuse what can't be trained so. Returns the positive phase."""
         check_has_visible(declaration)
         inference = self._objective.unguided if guide is None else guide._inference
-        self._objective.check(declaration.batch, inference)
+        batch = declaration.batch
+        batch = batch.whole if gaps.are_drawn(batch, self._objective, inference) else batch
+        self._objective.check(batch, inference)
         if guide is not None:
             guide._check(declaration)
-        elif (reason := inference.obstacle(declaration.batch.posterior)) is not None:
+        elif (reason := inference.obstacle(batch.posterior)) is not None:
             raise ValueError(reason)
         return inference
 

@@ -37,6 +37,7 @@ class Reader:
         self._image_shapes: set[Shape] = set()
         self._roles: dict[Hashable, Roles] = {}
         self._needs_integers = self._has_checked_rows = False
+        self._is_unvalidated = allows_gaps
 
     def record(
         self,
@@ -71,7 +72,7 @@ class Reader:
             args, kwargs = self.as_arrays(call, as_floats)
             with (
                 nullcontext() if seed is None else self.host.isolated(seed),
-                self.host.unvalidated() if self.allows_gaps else nullcontext(),
+                self.host.unvalidated() if self._is_unvalidated else nullcontext(),
             ):
                 return Recording(self.host, self.model, args, kwargs, params, {}, use_store).run()
 
@@ -81,6 +82,11 @@ class Reader:
             if isinstance(error, ShapeError) and error.flattens not in (None, *self._image_shapes):
                 self._image_shapes.add(error.flattens or ())
                 return self._fitted(call, params, seed, use_store)
+            if "invalid logits" in str(error) and not self._is_unvalidated:
+                self._is_unvalidated = True  # NumPyro refuses infinite ones, as well as NaN
+                if pinned_sites(recording := self._fitted(call, params, seed, use_store)):
+                    return recording
+                self._is_unvalidated = False
             try:
                 recording = attempt(as_floats=False)
             except Exception:

@@ -10,6 +10,7 @@ from ebmppl.arrays import Array, Key, Team, compiled, tree_map
 from ebmppl.density import propriety
 from ebmppl.density.batch import Batch
 from ebmppl.density.target import Values
+from ebmppl.objectives import gaps
 from ebmppl.objectives.base import Objective
 from ebmppl.posteriors.base import Guided
 from ebmppl.ppl import atoms
@@ -73,7 +74,9 @@ class Training:
         held = {name: x for name, x in params.items() if name not in self._frozen}
         held |= {name: held[name] / gain for name, gain in self._gains.items()}
         optimizer = self.optimizer.init(held, {name: constraints.get(name) for name in held})
-        chains = self.objective.init(chain_key, declaration.batch)
+        chains = self.objective.init(
+            *self._for_objective(chain_key, declaration.batch, self._guided(params))
+        )
         means = {**self.start.visible_means, **self._hidden_means(declaration.batch, params)}
         offsets = self._team.agreed(Offsets(means, self._mean_fields(params, means)))
         return self._ops.placed(State(key, optimizer, chains, offsets, self._upkeep.no_usage()))
@@ -157,9 +160,16 @@ class Training:
         rows, weights, offsets, chains = inputs
         params = self._declared(self._whole(held), offsets)
         declaration, guide = self._declare(params, rows), self._guided(params)
-        per_row, chains, codes = self.objective.step(key, declaration.batch, guide, chains)
+        key, batch = self._for_objective(key, declaration.batch, guide)
+        per_row, chains, codes = self.objective.step(key, batch, guide, chains)
         # Every row weighs the same in both phases, whatever the size of its batch.
         return (weights * (per_row - declaration.prior / self._num_rows)).mean(), (chains, codes)
+
+    def _for_objective(self, key: Key, batch: Batch, guide: Guided) -> tuple[Key, Batch]:
+        if not gaps.are_drawn(batch, self.objective, guide.inference):
+            return key, batch
+        key, gap_key = self._ops.split(key)
+        return key, gaps.completed(gap_key, batch)
 
     def _whole(self, held: Params) -> Params:
         return self._frozen | held | {name: gain * held[name] for name, gain in self._gains.items()}
@@ -195,6 +205,7 @@ class Training:
 
 @compiled()
 def _mean_codes(batch: Batch, guide: Guided) -> Values:
+    batch = gaps.within_reach(batch, guide.inference)
     return {
         name: x.mean(0) for name, x in guide.inference.codes(batch, guide.weights).means.items()
     }

@@ -165,14 +165,15 @@ def test_a_step_of_training_follows_the_gradient_of_the_marginal_likelihood(ppl)
         assert_close(result.params[name], x + 0.5 * slopes[name])
 
 
-@pytest.mark.parametrize("recipe", ["exact", "mean field and PCD", "mean field and CD"])
+@pytest.mark.parametrize("recipe", ["exact", "mean field and PCD", "CD", "PL"])
 def test_training_on_half_of_the_entries_learns_the_patterns(ppl, recipe):
     ebm, (data, truth, independent) = ppl.ebm, zoo.two_patterns(2000)
     model = ebm.models.RBM(4, 3)
     guide = ebm.MeanFieldGuide(model) if recipe == "mean field and PCD" else None
     objective = {
         "mean field and PCD": ebm.PersistentCD(ebm.BlockGibbs(model)),
-        "mean field and CD": ebm.ContrastiveDivergence(ebm.BlockGibbs(model), 5),
+        "CD": ebm.ContrastiveDivergence(ebm.BlockGibbs(model), 5),
+        "PL": ebm.PseudoLikelihood(),
     }.get(recipe)
     rows = punctured(data, 0.5)
     result = ebm.fit(
@@ -186,8 +187,33 @@ def test_training_on_half_of_the_entries_learns_the_patterns(ppl, recipe):
         **GAPS,
         **QUIET,
     )
-    assert (result.guide is None) == (recipe == "exact")
+    assert (result.guide is None) == (guide is None)
     assert ebm.log_likelihood(result.model, data).value > (truth + independent) / 2
+
+
+def test_a_step_on_drawn_gaps_follows_the_same_gradient(ppl):
+    graph, copies = zoo.RBM, 5000
+    model, rows = zoo.model(ppl, graph), np.tile(ROWS, (copies, 1))
+    options = {"num_epochs": 1, "batch_size": len(rows), "center": False, **GAPS, **QUIET}
+    guide = ppl.ebm.MeanFieldGuide(model)
+    result = ppl.ebm.fit(model, rows, guide, ppl.ebm.ExactLikelihood(), ppl.sgd(1.0), **options)
+    slopes = oracle.gradient(
+        lambda p: graph.with_params(p).log_likelihood(v=ROWS).mean(), graph.params
+    )
+    for name, x in graph.params.items():  # no statistic has a deviation of over a half
+        assert_close(result.params[name], x + slopes[name], Z * 0.5 / np.sqrt(len(rows)))
+
+
+@pytest.mark.parametrize("name", ["GaussianRBM", "SpikeSlabRBM"])
+def test_a_model_too_wide_to_sum_its_gaps_learns_to_fill_them(ppl, name):
+    rng = np.random.default_rng(0)
+    data = rng.choice([-0.9, 0.9], (600, 1)) + rng.normal(0, 0.4, (600, 10))
+    model, rows = getattr(ppl.ebm.models, name)(10, 10), punctured(data, 0.3)
+    result = ppl.ebm.fit(model, rows, num_epochs=25, valid=rows[:50], **GAPS, **QUIET)
+    curve = result.history["valid_pseudo_log_likelihood"]
+    assert curve[-1] > curve[0]
+    errors = (np.asarray(ppl.ebm.impute(result.model, rows[:100], 0)) - data[:100]) ** 2
+    assert errors[np.isnan(rows[:100])].mean() < 0.4  # the noise gives 0.16, and the mean 0.97
 
 
 def test_factor_analysis_is_not_drawn_towards_zero(ppl):
@@ -218,9 +244,6 @@ def test_what_would_take_a_gap_for_a_zero_is_refused(ppl):
     for message, call in {
         'missing="marginalize"': lambda: ebm.fit(model, ROWS, preprocess=ebm.binarize),
         "missing must be one of": lambda: ebm.fit(model, ROWS, missing="drop"),
-        "needs whole rows.*impute": lambda: ebm.fit(
-            model, ROWS, None, ebm.PseudoLikelihood(), **GAPS
-        ),
         "a network needs whole rows": lambda: ebm.fit(
             model, ROWS, ebm.AmortizedGuide(model), **GAPS
         ),
