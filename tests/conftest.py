@@ -3,6 +3,7 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,18 @@ import pytest
 # take far longer to optimize than to run.
 FLAGS = " --xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
 if importlib.util.find_spec("jaxlib") and importlib.metadata.version("jaxlib").startswith("0.10."):
-    FLAGS += " --xla_cpu_use_fusion_emitters=false"  # which halves that; an unknown flag is fatal
+    # These more than halve that. An unknown flag is fatal.
+    FLAGS += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + FLAGS
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("MPLBACKEND", "Agg")
+gc.set_threshold(50_000, 20, 100)  # tracing makes millions of short-lived objects
 
 MAPS, MAX_MAPS = Path("/proc/self/maps"), 25_000
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help='the default device of both hosts, such as "cuda"')
 
 
 @pytest.fixture(autouse=True)
@@ -27,23 +35,25 @@ def _room_for_compiled_code():
         gc.collect()
 
 
-def _driver(name):
+def _driver(name, request):
     if importlib.util.find_spec(name) is None:
         pytest.skip(f"{name} is not installed")
-    return importlib.import_module(f"tests.{name}_driver").Driver()
+    driver, device = importlib.import_module(f"tests.{name}_driver").Driver(), request.config.option.device
+    with nullcontext() if device is None else driver.default_device(device):
+        yield driver
 
 
 @pytest.fixture(params=["numpyro", "pyro"])
 def ppl(request):
     """Each host in turn, behind one small interface."""
-    return _driver(request.param)
+    yield from _driver(request.param, request)
 
 
 @pytest.fixture
-def on_numpyro():
-    return _driver("numpyro")
+def on_numpyro(request):
+    yield from _driver("numpyro", request)
 
 
 @pytest.fixture
-def on_pyro():
-    return _driver("pyro")
+def on_pyro(request):
+    yield from _driver("pyro", request)

@@ -47,6 +47,13 @@ class Driver:
     def stock_elbo(self):
         return Trace_ELBO()
 
+    def default_device(self, name):
+        platform, _, index = name.partition(":")
+        return jax.default_device(jax.devices(platform)[int(index or 0)])
+
+    def unvalidated(self):
+        return numpyro.validation_enabled(False)
+
     def float64(self):
         return jax.enable_x64()
 

@@ -64,6 +64,12 @@ class Driver:
     def stock_elbo(self):
         return Trace_ELBO()
 
+    def unvalidated(self):
+        return pyro.validation_enabled(False)
+
+    def default_device(self, name):
+        return torch.device(name)
+
     @contextlib.contextmanager
     def float64(self):
         torch.set_default_dtype(torch.float64)

@@ -110,6 +110,7 @@ def _is_fusable(key: Key) -> bool:
     return is_default and jax.default_backend() == "cpu"
 
 
+@functools.partial(jax.jit, static_argnums=1)  # so that it is traced and lowered once a shape
 def _random_words(key: Key, shape: Shape) -> tuple[Array, Array]:
     words = jax.random.key_data(key)
     counter = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)

@@ -124,10 +124,9 @@ def log_likelihood(
         method: "exact" refuses anything less. "ais" anneals log Z or, for a directed model, each
             row's posterior. "variational" is the bound of `guide`, and "importance" the tighter
             one of sampling from it. "auto" is exact up to 2^16 states a row, or 2^12 with gaps.
-            Beyond that it
-            samples from `guide` if there is one, and else anneals a directed model and takes the
-            mean-field bound of an undirected one. "raise" is "auto" with log Z by reverse AIS,
-            which tends to be conservative.
+            Beyond that it samples from `guide` if there is one, and else anneals a directed model
+            and takes the mean-field bound of an undirected one. "raise" is "auto" with log Z by
+            reverse AIS, which tends to be conservative.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         guide: a `MeanFieldGuide`, which is the default, or a trained `AmortizedGuide`.
         num_chains: the number of AIS runs, or of draws from the guide. By default 100, but 16 runs

@@ -153,7 +153,8 @@ def test_training_keeps_a_pin_and_follows_the_gradient_of_the_rest(ppl):
     best = (np.log(1 / 3) + 2 * np.log(2 / 3)) / 3
     for name in ("log_likelihood", "pseudo_log_likelihood"):
         assert result.history[name][-1] == pytest.approx(best, abs=0.02)
-    assert np.isfinite(ppl.svi(model, objective, 0.1).step(ppl.array(rows)))
+    with ppl.unvalidated():  # NumPyro's own SVI would refuse an infinite logit
+        assert np.isfinite(ppl.svi(model, objective, 0.1).step(ppl.array(rows)))
 
 
 def test_images_are_flattened_for_a_flat_site_and_keep_their_shape(ppl):
