@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint
+.PHONY: demo test pairings lint docs benchmarks
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -10,6 +10,9 @@ demo: $(INSTALLED)
 # One thread for each test process, since there is a process for each core.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+
+pairings: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/test_pairings.py --every-pairing
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -33,3 +33,7 @@ __all__ = [
     "plots",
     "to_arviz",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -18,12 +18,14 @@ __all__ = ["autocorrelation", "chains", "filters", "ladder", "learning_curves", 
 _TRACKED = ("log_likelihood", "elbo", "log_joint", "log_partition")
 
 
-def filters(weight: Any, shape: tuple[int, int] | None = None, *, num_filters: int = 100) -> Any:
+def filters(
+    weight: Any, image_shape: tuple[int, int] | None = None, *, num_filters: int = 100
+) -> Any:
     """Each hidden unit's weights as an image, on one scale: red is positive, and blue negative.
 
     Args:
         weight: a matrix shaped (pixels, units).
-        shape: an image's height and width; by default it is square.
+        image_shape: an image's height and width; by default it is square.
         num_filters: the most to show, from the strongest down.
     """
     matrix = as_numpy(weight)
@@ -32,7 +34,7 @@ def filters(weight: Any, shape: tuple[int, int] | None = None, *, num_filters: i
     strongest = np.argsort(-np.linalg.norm(matrix, axis=0))[
         : check_count("num_filters", num_filters)
     ]
-    images = _as_images(matrix.T[strongest], shape)
+    images = _as_images(matrix.T[strongest], image_shape)
     columns = math.ceil(math.sqrt(len(images)))
     padded = np.pad(images, [(0, -len(images) % columns), (0, 0), (0, 0)], constant_values=np.nan)
     limit = np.quantile(abs(images), 0.995) or 1
@@ -45,7 +47,7 @@ def filters(weight: Any, shape: tuple[int, int] | None = None, *, num_filters: i
 def chains(
     draws: Any,
     site: str | None = None,
-    shape: tuple[int, int] | None = None,
+    image_shape: tuple[int, int] | None = None,
     *,
     num_chains: int = 8,
     num_draws: int = 16,
@@ -55,7 +57,7 @@ def chains(
     Args:
         draws: the result of `run_chains`, or anything that `to_arviz` takes.
         site: the site to show; by default the largest.
-        shape: an image's height and width; by default the site's own, or a square.
+        image_shape: an image's height and width; by default the site's own, or a square.
         num_chains, num_draws: the most to show.
     """
     sites = arrays_of(draws)[0]
@@ -65,8 +67,8 @@ def chains(
     x = sites[site][: check_count("num_chains", num_chains)]
     count = min(check_count("num_draws", num_draws), x.shape[1])
     times = np.linspace(0, x.shape[1] - 1, count).round().astype(int)
-    shape = x.shape[2:] if shape is None and x.ndim == 4 else shape
-    images = _as_images(x[:, times].reshape(len(x), count, -1), shape)
+    image_shape = x.shape[2:] if image_shape is None and x.ndim == 4 else image_shape
+    images = _as_images(x[:, times].reshape(len(x), count, -1), image_shape)
     figure, axes, _ = _mosaic(images, cmap="gray_r")
     axes.set(xlabel=f"draws 0 to {times[-1]} of {site!r}", ylabel="chains")
     return figure
@@ -190,7 +192,8 @@ def _as_images(flat: np.ndarray, shape: tuple[int, ...] | None) -> np.ndarray:
     shape = (math.isqrt(pixels),) * 2 if shape is None else tuple(shape)
     if len(shape) != 2 or math.prod(shape) != pixels:
         raise ValueError(
-            f"{pixels} units don't make an image of shape {shape}. Pass shape=(height, width)."
+            f"{pixels} units don't make an image of shape {shape}. Pass its height and width as "
+            "image_shape."
         )
     return flat.reshape(*flat.shape[:-1], *shape).astype(float)
 

@@ -24,6 +24,7 @@ MAPS, MAX_MAPS = Path("/proc/self/maps"), 25_000
 
 def pytest_addoption(parser):
     parser.addoption("--device", help='the default device of both hosts, such as "cuda"')
+    parser.addoption("--every-pairing", action="store_true", help="on NumPyro too, which is slow")
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,10 @@ def _room_for_compiled_code():
 def _driver(name, request):
     if importlib.util.find_spec(name) is None:
         pytest.skip(f"{name} is not installed")
-    driver, device = importlib.import_module(f"tests.{name}_driver").Driver(), request.config.option.device
+    driver, device = (
+        importlib.import_module(f"tests.{name}_driver").Driver(),
+        request.config.option.device,
+    )
     with nullcontext() if device is None else driver.default_device(device):
         yield driver
 

@@ -90,3 +90,9 @@ def test_the_deep_examples_save_their_pictures(
     run_example(monkeypatch, f"{name}.py", "--host", "pyro", "--epochs", 2, "--output", tmp_path)
     assert printed in capsys.readouterr().out
     assert (tmp_path / f"{name}.png").exists()
+
+
+def test_the_tabular_example_fills_gaps_better_than_the_means_do(on_pyro, monkeypatch, capsys):
+    run_example(monkeypatch, "tabular.py", "--host", "pyro", "--epochs", 15, "--factors", 5)
+    errors = dict(re.findall(r"\| ([\w.]+) \| (\d\.\d+) \|", capsys.readouterr().out))
+    assert float(errors["ebm.impute"]) < float(errors["SimpleImputer"])

@@ -43,7 +43,7 @@ class Herding(Kernel):
     """
 
     step_size: float
-    num_sweeps: int
+    num_steps: int
 
     is_invariant = False
 
@@ -109,7 +109,7 @@ class Herding(Kernel):
                 values[name], _ = redraw(key, layer, coupling, values[name], choose=_mode)
             return values
 
-        return target.ops.loop(self.num_sweeps if target.couplings else 1, sweep, values)
+        return target.ops.loop(self.num_steps if target.couplings else 1, sweep, values)
 
 
 def _means(target: Target, data: Values, chains: Shape) -> Values:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar
 
 from ebmppl.arrays import Array
 from ebmppl.density.families import Bernoulli
@@ -14,13 +13,13 @@ from ebmppl.models.parts import bias, bias_name, downwards, weight
 from ebmppl.models.rbm import RBM
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.guides import AmortizedGuide
-from ebmppl.ppl.host import Host, Params
+from ebmppl.ppl.host import Hosted, Params
 from ebmppl.ppl.pretraining import Options, Stackable
 from ebmppl.ppl.primitives import couple, data_plate
 
 
 @dataclass(frozen=True)
-class SigmoidBeliefNet:
+class SigmoidBeliefNet(Hosted):
     """A sigmoid belief net (Neal 1992): each layer is Bernoulli, with logits linear in the next.
 
     `layer_sizes` runs from the visible layer up, as in [784, 200, 200].
@@ -30,21 +29,20 @@ class SigmoidBeliefNet:
     "D2", ..., where "D1" is shaped (size of h1, size of v).
     """
 
-    host: ClassVar[Host]
     layer_sizes: Sequence[int]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layer_sizes", check_sizes("layer_sizes", self.layer_sizes, 2))
 
     def __call__(self, v: Array | None = None) -> None:
-        host, top = self.host, len(self.layer_sizes) - 1
+        host, top = self._host, len(self.layer_sizes) - 1
         c = bias(host, f"c{top}", self.layer_sizes[top])
         with data_plate(host, v):
             downwards(host, host.layer(f"h{top}", Bernoulli(), c), self.layer_sizes, v)
 
 
 @dataclass(frozen=True)
-class DBN(Stackable):
+class DBN(Hosted, Stackable):
     """A deep belief network (Hinton, Osindero and Teh 2006): an RBM above a sigmoid belief net.
 
     `layer_sizes` runs from the visible layer up, and the last two layers are the RBM.
@@ -55,14 +53,13 @@ class DBN(Stackable):
     Params: the RBM's weight "W", and otherwise as for `SigmoidBeliefNet`.
     """
 
-    host: ClassVar[Host]
     layer_sizes: Sequence[int]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layer_sizes", check_sizes("layer_sizes", self.layer_sizes, 3))
 
     def __call__(self, v: Array | None = None) -> None:
-        host, sizes, top = self.host, self.layer_sizes, len(self.layer_sizes) - 1
+        host, sizes, top = self._host, self.layer_sizes, len(self.layer_sizes) - 1
         with data_plate(host, v):
             upper, lower = (
                 host.layer(f"h{k}", Bernoulli(), bias(host, f"c{k}", sizes[k]))
@@ -72,16 +69,16 @@ class DBN(Stackable):
             downwards(host, lower, sizes[:-1], v)
 
     def _learners(self) -> list[Options]:
-        return [{"model": RBM._on(self.host)(*pair)} for pair in pairwise(self.layer_sizes)]
+        return [{"model": RBM._on(self._host)(*pair)} for pair in pairwise(self.layer_sizes)]
 
     def _warm_start(self, learned: list[Params]) -> Params:
         """An RBM that is wide enough starts as the one below it upside down, so the bound starts at
         that one's likelihood."""
-        level, xp = len(learned), self.host.ops.xp
+        level, xp = len(learned), self._host.ops.xp
         if not level or (spare := self.layer_sizes[level + 1] - self.layer_sizes[level - 1]) < 0:
             return {}
         W, b, c = (learned[-1][name] for name in "Wbc")
-        noise = 0.01 * self.host.ops.normal(self.host.ops.key(level), (len(c), spare), c)
+        noise = 0.01 * self._host.ops.normal(self._host.ops.key(level), (len(c), spare), c)
         return {"W": xp.concat([W.mT, noise], axis=1), "b": c, "c": xp.concat([b, 0 * noise[0]])}
 
     def _stacked(self, learned: list[Params]) -> tuple[Params, Guide]:
@@ -91,4 +88,4 @@ class DBN(Stackable):
         for level, rbm in enumerate(learned[:-1], start=1):
             params[f"D{level}"] = rbm["W"].mT
             recognition |= {f"h{level}.weight": rbm["W"], f"h{level}.bias": rbm["c"]}
-        return params, AmortizedGuide._on(self.host)(self, "layerwise")._rebound(self, recognition)
+        return params, AmortizedGuide._on(self._host)(self, "layerwise")._rebound(self, recognition)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from ebmppl.arrays import Array
 from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_count
 from ebmppl.models import parts
-from ebmppl.ppl.host import Host
+from ebmppl.ppl.host import Hosted
 from ebmppl.ppl.primitives import couple, data_plate
 
 
 @dataclass(frozen=True)
-class BoltzmannMachine:
+class BoltzmannMachine(Hosted):
     """Binary units with every pair coupled (Ackley, Hinton and Sejnowski 1985).
 
     p(v, h) ∝ exp(b'v + ½ v'Lv + c'h + ½ h'Jh + v'Wh), where L and J are symmetric, so that each
@@ -24,7 +23,6 @@ class BoltzmannMachine:
     Params: "L", "J", "b" and "c", which start at 0, and "W", which starts as 0.01 times noise.
     """
 
-    host: ClassVar[Host]
     num_visible: int
     num_hidden: int = 0
 
@@ -33,7 +31,7 @@ class BoltzmannMachine:
         check_count("num_hidden", self.num_hidden, minimum=0)
 
     def __call__(self, v: Array | None = None) -> None:
-        host = self.host
+        host = self._host
         with data_plate(host, v):
             v = self._layer("v", "b", "L", self.num_visible, v)
             if self.num_hidden:
@@ -42,7 +40,7 @@ class BoltzmannMachine:
                 couple(host, "vh", v, W, h)
 
     def _layer(self, site: str, bias: str, weight: str, size: int, obs: Array | None) -> Array:
-        host, xp = self.host, self.host.ops.xp
+        host, xp = self._host, self._host.ops.xp
         x = host.layer(site, Bernoulli(), host.param(bias, xp.zeros(size)), obs)
         matrix = host.param(weight, xp.zeros((size, size)))
         couple(host, site + site, x, 0.5 * (1 - xp.eye(size)) * matrix, x)

@@ -6,21 +6,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any
 
 from ebmppl.arrays import Array, Shape
 from ebmppl.density.families import Bernoulli, OneHot
 from ebmppl.errors import check_choice, check_count, check_positive
 from ebmppl.models.parts import VISIBLE_KINDS, bias, dictionary, site_name, units, weight
 from ebmppl.ppl.convolution import Convolution, checked_image_shape, map_shape, stencil
-from ebmppl.ppl.host import Host, Params
+from ebmppl.ppl.host import Hosted, Params
 from ebmppl.ppl.pretraining import Options, Stackable
 from ebmppl.ppl.primitives import couple, data_plate, reshape
 
 
 @dataclass(frozen=True)
-class Filtered:
-    host: ClassVar[Host]
+class Filtered(Hosted):
     image_shape: Sequence[int]
     num_filters: int
     filter_size: int
@@ -52,7 +51,7 @@ class Filtered:
         return v.reshape((len(v), -1))
 
     def _flat(self, x: Array, ndim: int) -> Array:
-        return reshape(self.host, x, (*x.shape[:-ndim], -1))
+        return reshape(self._host, x, (*x.shape[:-ndim], -1))
 
 
 @dataclass(frozen=True)
@@ -81,16 +80,16 @@ class ConvolutionalRBM(Filtered):
         check_choice("visible", self.visible, VISIBLE_KINDS)
 
     def __call__(self, v: Array | None = None) -> None:
-        with data_plate(self.host, v):
+        with data_plate(self._host, v):
             self._layer_above(self._pixels(v), "h", "", 1)
 
     def _pixels(self, v: Array | None) -> Array:
-        host, (channels, *sides) = self.host, self.image_shape
+        host, (channels, *sides) = self._host, self.image_shape
         b = host.ops.xp.repeat(bias(host, "b", channels), math.prod(sides))
         return units(host, "v", self.visible, b, self._flat_images(v))
 
     def _layer_above(self, below: Array, site: str, suffix: str, input_pool_size: int) -> Array:
-        host, pools = self.host, {"pool_size": self.pool_size, "input_pool_size": input_pool_size}
+        host, pools = self._host, {"pool_size": self.pool_size, "input_pool_size": input_pool_size}
         W = Convolution(
             weight(host, f"W{suffix}", *self._filter_shape), self.image_shape, self.stride, **pools
         )
@@ -104,7 +103,7 @@ class ConvolutionalRBM(Filtered):
 
 
 @dataclass(frozen=True)
-class ConvolutionalDBN(Stackable):
+class ConvolutionalDBN(Hosted, Stackable):
     """Convolutional RBMs, each coupled to the pools of the one below (Lee et al. 2009).
 
     As in that paper it is undirected throughout, and `ebm.pretrain(model, data)` stacks the RBMs'
@@ -116,7 +115,6 @@ class ConvolutionalDBN(Stackable):
         layers: `ConvolutionalRBM`s from the bottom up. Each one's images are the pooled maps below.
     """
 
-    host: ClassVar[Host]
     layers: Sequence[Any]
 
     def __post_init__(self) -> None:
@@ -132,7 +130,7 @@ class ConvolutionalDBN(Stackable):
                 )
 
     def __call__(self, v: Array | None = None) -> None:
-        with data_plate(self.host, v):
+        with data_plate(self._host, v):
             x, pool_size = self.layers[0]._pixels(v), 1
             for level, rbm in enumerate(self.layers, start=1):
                 x, pool_size = (
@@ -170,8 +168,8 @@ class ConvolutionalSparseCoding(Filtered):
 
     def __call__(self, v: Array | None = None) -> None:
         host, atoms = (
-            self.host,
-            dictionary(self.host, self.num_filters, math.prod(self._filter_shape[1:])),
+            self._host,
+            dictionary(self._host, self.num_filters, math.prod(self._filter_shape[1:])),
         )
         D = Convolution(atoms, self.image_shape, self.stride, filter_size=self.filter_size)
         prior = host.dist.Laplace(0.0, self.prior_scale * host.ops.xp.ones(D.map_shape))

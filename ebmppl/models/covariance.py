@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
@@ -12,16 +11,16 @@ from ebmppl.arrays import Array
 from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_count
 from ebmppl.models.parts import bias, positive, weight
-from ebmppl.ppl.host import Host
+from ebmppl.ppl.host import Hosted
 from ebmppl.ppl.primitives import couple, data_plate
 
 
 @dataclass(frozen=True)
-class _MeanAndCovariance(ABC):
-    host: ClassVar[Host]
+class _MeanAndCovariance(Hosted, ABC):
     num_visible: int
     num_mean: int
     num_covariance: int
+    _: KW_ONLY
     pool_size: int = 1
 
     def __post_init__(self) -> None:
@@ -30,7 +29,7 @@ class _MeanAndCovariance(ABC):
         check_count("num_mean", self.num_mean, minimum=0)
 
     def __call__(self, v: Array | None = None) -> None:
-        host, size, count = self.host, self.num_visible, self.num_covariance
+        host, size, count = self._host, self.num_visible, self.num_covariance
         b, scale = bias(host, "b", size), positive(host, "scale", np.full(size, 2.0))
         C = weight(host, "C", size, count * self.pool_size, scale=(count * self.pool_size) ** -0.5)
         P = positive(host, "P", np.repeat(np.eye(count), self.pool_size, axis=0) + 0.01 / count)
@@ -64,7 +63,7 @@ class MeanCovarianceRBM(_MeanAndCovariance):
     """
 
     def _covariance_units(self) -> Array:
-        return self.host.layer("g", Bernoulli(), bias(self.host, "d", self.num_covariance))
+        return self._host.layer("g", Bernoulli(), bias(self._host, "d", self.num_covariance))
 
 
 @dataclass(frozen=True)
@@ -82,5 +81,5 @@ class MeanProductOfT(_MeanAndCovariance):
     """
 
     def _covariance_units(self) -> Array:
-        concentration = positive(self.host, "concentration", np.ones(self.num_covariance))
-        return self.host.sample("g", self.host.dist.Gamma(concentration, 1.0).to_event(1))
+        concentration = positive(self._host, "concentration", np.ones(self.num_covariance))
+        return self._host.sample("g", self._host.dist.Gamma(concentration, 1.0).to_event(1))

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
-from typing import ClassVar
 
 from ebmppl.arrays import Array
 from ebmppl.density.families import OneHot
 from ebmppl.errors import check_choice, check_count, check_sizes
 from ebmppl.models.parts import VISIBLE_KINDS, bias, bias_name, site_name, units, weight
 from ebmppl.ppl.contrastive_losses import ContrastiveDivergence
-from ebmppl.ppl.host import Host, Params
+from ebmppl.ppl.host import Host, Hosted, Params
 from ebmppl.ppl.pretraining import Options, Stackable
 from ebmppl.ppl.primitives import couple, data_plate
 from ebmppl.ppl.sweep_samplers import BlockGibbs
 
 
 @dataclass(frozen=True)
-class DBM(Stackable):
+class DBM(Hosted, Stackable):
     """A deep Boltzmann machine (Salakhutdinov and Hinton 2009): each layer coupled to the next.
 
     `fit` trains all its layers together, with centered updates. `ebm.pretrain(model, data)` first
@@ -36,8 +35,8 @@ class DBM(Stackable):
         num_labels: the number of classes, or 0 for no label layer.
     """
 
-    host: ClassVar[Host]
     layer_sizes: Sequence[int]
+    _: KW_ONLY
     visible: str = "bernoulli"
     num_labels: int = 0
 
@@ -47,7 +46,7 @@ class DBM(Stackable):
         check_count("num_labels", self.num_labels, minimum=0)
 
     def __call__(self, v: Array | None = None, y: Array | None = None) -> None:
-        host, sizes = self.host, self.layer_sizes
+        host, sizes = self._host, self.layer_sizes
         if y is not None and not self.num_labels:
             raise ValueError("The DBM got labels, but has no label layer. Give it num_labels.")
         with data_plate(host, v, y):
@@ -72,7 +71,7 @@ class DBM(Stackable):
         So the bottom RBM has two tied copies of its visible layer, the top one of its hidden layer,
         and those between are halved afterwards.
         """
-        host, pairs = self.host, list(pairwise(self.layer_sizes))
+        host, pairs = self._host, list(pairwise(self.layer_sizes))
         if len(pairs) == 1:
             return [{"model": _TiedRBM(host, pairs[0], self.visible)}]
         bottom = _TiedRBM(host, pairs[0], self.visible, visible_copies=2)
@@ -86,7 +85,7 @@ class DBM(Stackable):
 
     def _stacked(self, learned: list[Params]) -> tuple[Params, None]:
         """Each inner layer's field is then the mean of those that its two RBMs gave it."""
-        top, xp = len(learned), self.host.ops.xp
+        top, xp = len(learned), self._host.ops.xp
         params = {"b": learned[0]["b"], f"c{top}": learned[-1]["c"]}
         for k, rbm in enumerate(learned, start=1):
             params[f"W{k}"] = rbm["W"] / 2 if 1 < k < top else rbm["W"]

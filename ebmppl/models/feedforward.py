@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from ebmppl.arrays import Array
 from ebmppl.errors import check_choice, check_count, check_positive
@@ -11,14 +11,15 @@ from ebmppl.models.parts import VISIBLE_KINDS, bias, dictionary, weight
 from ebmppl.posteriors.base import Weights
 from ebmppl.posteriors.networks import MLP
 from ebmppl.ppl.guides import network_of
-from ebmppl.ppl.host import Host, Hosted
+from ebmppl.ppl.host import Hosted
 from ebmppl.ppl.primitives import data_plate
+from ebmppl.ppl.reprs import ShownAsCalled
 
 _FLAT_SCALE = 1000.0
 
 
 @dataclass(frozen=True)
-class Decoder:
+class Decoder(Hosted):
     """The decoder of an auto-encoder. Train it with `guide=ebm.AutoencoderGuide(model)`.
 
     The loss is the cross-entropy of binary rows, or half the squared error of real ones. The prior
@@ -33,9 +34,9 @@ class Decoder:
             would shrink to nothing as they grew.
     """
 
-    host: ClassVar[Host]
     num_visible: int
     num_hidden: int
+    _: KW_ONLY
     visible: str = "bernoulli"
     l1: float = 0.0
 
@@ -47,7 +48,7 @@ class Decoder:
             check_positive("l1", self.l1)
 
     def __call__(self, v: Array | None = None) -> None:
-        host, shape = self.host, (self.num_hidden, self.num_visible)
+        host, shape = self._host, (self.num_hidden, self.num_visible)
         ones, b = host.ops.xp.ones(self.num_hidden), bias(host, "b", self.num_visible)
         if self.l1:
             D, prior = dictionary(host, *shape), host.dist.Laplace(0.0, ones / self.l1)
@@ -62,7 +63,7 @@ class Decoder:
                 host.sample("v", host.our_dist.LinearNormal(h, D, 1.0, b), obs=v)
 
 
-class Classifier(Hosted):
+class Classifier(ShownAsCalled, Hosted):
     """y ~ OneHot(network(x)), so that `fit` can fine-tune a network on rows and one-hot labels.
 
     `ebm.fit(model, (x, y))` trains it, and `ebm.encode(result.model, (x, None))["y"]` gives the
@@ -76,14 +77,14 @@ class Classifier(Hosted):
     """
 
     def __init__(self, network: Any) -> None:
-        self._network, self._start = network_of(self.host, network), Weights()
+        self._network, self._start = network_of(self._host, network), Weights()
         if isinstance(self._network, MLP):
             raise TypeError(
                 "Classifier needs a network with its own sizes, such as ebm.unroll gives."
             )
 
     def __call__(self, x: Array, y: Array | None = None) -> None:
-        host = self.host
+        host = self._host
         start = self._start or self._network.init(host.ops.key(0), [x], 0)
         if all(map(host.ops.is_concrete, start.values())):
             self._start = start

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +12,13 @@ from ebmppl.density.families import Family, OneHot, Spin
 from ebmppl.errors import check_count
 from ebmppl.ppl.data import as_numpy
 from ebmppl.ppl.edge_list import EdgeList, checked_edges
-from ebmppl.ppl.host import Host, default_float
+from ebmppl.ppl.host import Hosted, default_float
 from ebmppl.ppl.primitives import couple, data_plate, reshape
+from ebmppl.ppl.reprs import ShownAsCalled
 
 
-class _Field:
+class _Field(ShownAsCalled, Hosted):
     """Nodes of one family. Each edge couples the like units of its two nodes."""
-
-    host: ClassVar[Host]
 
     def __init__(
         self, family: Family, shape: Any, coupling: Any, logits: Any, edges: Any, periodic: bool
@@ -39,7 +38,7 @@ class _Field:
         self._logits = _broadcast("field", 0.0 if is_zero else logits, self._site_shape)
 
     def __call__(self, s: Array | None = None) -> None:
-        host, size = self.host, self._family.group_size
+        host, size = self._host, self._family.group_size
         J = self._fixed_or_param("J", self._coupling, (len(self.edges),))
         b = self._fixed_or_param("b", self._logits, self._site_shape)
         weights = host.ops.xp.broadcast_to(J[:, None], (len(J), size)).reshape((-1,))
@@ -50,11 +49,8 @@ class _Field:
 
     def _fixed_or_param(self, name: str, value: np.ndarray | None, shape: Shape) -> Array:
         if value is None:
-            return self.host.param(name, self.host.ops.xp.zeros(shape))
-        return self.host.ops.asarray(value, default_float(self.host))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.shape}, {len(self.edges)} edges)"
+            return self._host.param(name, self._host.ops.xp.zeros(shape))
+        return self._host.ops.asarray(value, default_float(self._host))
 
 
 class Ising(_Field):

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from ebmppl.arrays import Array
 from ebmppl.errors import check_count
 from ebmppl.models.parts import weight
-from ebmppl.ppl.host import Host
+from ebmppl.ppl.host import Hosted
 from ebmppl.ppl.primitives import data_plate
 
 
 @dataclass(frozen=True)
-class _FactorModel(ABC):
-    host: ClassVar[Host]
+class _FactorModel(Hosted, ABC):
     num_visible: int
     num_factors: int
 
@@ -24,7 +23,7 @@ class _FactorModel(ABC):
         check_count("num_factors", self.num_factors)
 
     def __call__(self, v: Array | None = None) -> None:
-        host, xp = self.host, self.host.ops.xp
+        host, xp = self._host, self._host.ops.xp
         D = weight(host, "D", self.num_factors, self.num_visible, scale=0.1)
         b = host.param("b", xp.zeros(self.num_visible))
         noise = self._noise_scale()
@@ -33,14 +32,14 @@ class _FactorModel(ABC):
             host.sample("v", host.our_dist.LinearNormal(h, D, noise, b), obs=v)
 
     def _prior(self, ones: Array) -> Any:
-        return self.host.dist.Normal(0.0, ones)
+        return self._host.dist.Normal(0.0, ones)
 
     @abstractmethod
     def _noise_scale(self) -> Array: ...
 
     def _scale_param(self, shape: tuple[int, ...], floor: float) -> Array:
-        above = self.host.dist.constraints.greater_than(floor)
-        return self.host.param("noise_scale", self.host.ops.xp.ones(shape), above)
+        above = self._host.dist.constraints.greater_than(floor)
+        return self._host.param("noise_scale", self._host.ops.xp.ones(shape), above)
 
 
 class ProbabilisticPCA(_FactorModel):
@@ -80,7 +79,7 @@ class ICA(_FactorModel):
     """
 
     def _prior(self, ones: Array) -> Any:
-        return self.host.dist.Laplace(0.0, ones)
+        return self._host.dist.Laplace(0.0, ones)
 
     def _noise_scale(self) -> Array:
         return self._scale_param((), 0.01)

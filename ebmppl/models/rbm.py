@@ -33,7 +33,7 @@ class RBM(Hosted):
         check_count("num_hidden", self.num_hidden)
 
     def __call__(self, v: Array | None = None) -> None:
-        host = self.host
+        host = self._host
         W = weight(host, "W", self.num_visible, self.num_hidden)
         b, c = bias(host, "b", self.num_visible), bias(host, "c", self.num_hidden)
         with data_plate(host, v):
@@ -61,7 +61,7 @@ class GaussianRBM(Hosted):
         check_count("num_hidden", self.num_hidden)
 
     def __call__(self, v: Array | None = None) -> None:
-        host = self.host
+        host = self._host
         W = weight(host, "W", self.num_visible, self.num_hidden)
         b, c = bias(host, "b", self.num_visible), bias(host, "c", self.num_hidden)
         scale = positive(host, "scale", np.ones(self.num_visible))

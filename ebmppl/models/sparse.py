@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from ebmppl.arrays import Array
 from ebmppl.errors import check_choice, check_count, check_fraction, check_positive
 from ebmppl.models.parts import dictionary
-from ebmppl.ppl.host import Host
+from ebmppl.ppl.host import Hosted
 from ebmppl.ppl.primitives import data_plate
 
 
 @dataclass(frozen=True)
-class SparseCoding:
+class SparseCoding(Hosted):
     """Sparse coding (Olshausen and Field 1996): h ~ prior, and v ~ Normal(h @ D, noise_scale).
 
     Under the Laplace prior, the mode of h minimizes ½|v − h @ D|² + λ|h|₁, with
@@ -28,7 +28,6 @@ class SparseCoding:
             Exponential; or "group", in which `group_size` consecutive codes vanish together.
     """
 
-    host: ClassVar[Host]
     num_visible: int
     num_atoms: int
     prior: str = "laplace"
@@ -50,16 +49,16 @@ class SparseCoding:
             )
 
     def __call__(self, v: Array | None = None) -> None:
-        host = self.host
+        host = self._host
         D = dictionary(host, self.num_atoms, self.num_visible)
         with data_plate(host, v):
             h = host.sample("h", self._prior(self.prior_scale * host.ops.xp.ones(self.num_atoms)))
             host.sample("v", host.our_dist.LinearNormal(h, D, self.noise_scale), obs=v)
 
     def _prior(self, scale: Array) -> Any:
-        dist = self.host.dist
+        dist = self._host.dist
         if self.prior == "group":
-            return self.host.our_dist.GroupLaplace(scale, self.group_size)
+            return self._host.our_dist.GroupLaplace(scale, self.group_size)
         if self.prior == "student_t":
             return dist.StudentT(float(self.df), 0.0, scale).to_event(1)
         if self.prior == "nonnegative":
@@ -68,7 +67,7 @@ class SparseCoding:
 
 
 @dataclass(frozen=True)
-class SpikeSlabSparseCoding:
+class SpikeSlabSparseCoding(Hosted):
     """S3C (Goodfellow, Courville and Bengio 2012): each code is 0, or drawn from a Normal slab.
 
     h ~ SpikeAndSlab(spike_logits, slab_loc, slab_scale), and v ~ Normal(h @ D + b, noise_scale).
@@ -81,7 +80,6 @@ class SpikeSlabSparseCoding:
         spike_rate, slab_scale, noise_scale: where those params start. They suit standardized data.
     """
 
-    host: ClassVar[Host]
     num_visible: int
     num_atoms: int
     _: KW_ONLY
@@ -98,7 +96,7 @@ class SpikeSlabSparseCoding:
             raise ValueError("spike_rate must be below 1. For Normal codes, use ProbabilisticPCA.")
 
     def __call__(self, v: Array | None = None) -> None:
-        host, xp, positive = self.host, self.host.ops.xp, self.host.dist.constraints.positive
+        host, xp, positive = self._host, self._host.ops.xp, self._host.dist.constraints.positive
         ones, logit = xp.ones(self.num_atoms), math.log(self.spike_rate / (1 - self.spike_rate))
         D = dictionary(host, self.num_atoms, self.num_visible)
         b = host.param("b", xp.zeros(self.num_visible))

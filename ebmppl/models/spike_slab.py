@@ -41,8 +41,8 @@ class SpikeSlabRBM(Hosted):
 
     num_visible: int
     num_hidden: int
-    pool_size: int = 1
     _: KW_ONLY
+    pool_size: int = 1
     mu: bool = True
 
     def __post_init__(self) -> None:
@@ -50,7 +50,7 @@ class SpikeSlabRBM(Hosted):
             check_count(name, getattr(self, name))
 
     def __call__(self, v: Array | None = None) -> None:
-        host, size, pool = self.host, self.num_visible, self.pool_size
+        host, size, pool = self._host, self.num_visible, self.pool_size
         # In the plain form the likelihood is flat to third order around W = 0.
         W = weight(host, "W", size, self.num_hidden * pool, scale=0.01 if self.mu else 0.1)
         b, c = bias(host, "b", size), bias(host, "c", self.num_hidden)
@@ -96,7 +96,7 @@ class ConvolutionalSpikeSlabRBM(Filtered):
             )
 
     def __call__(self, v: Array | None = None) -> None:
-        host, xp, (channels, *sides) = self.host, self.host.ops.xp, self.image_shape
+        host, xp, (channels, *sides) = self._host, self._host.ops.xp, self.image_shape
         W, places = weight(host, "W", *self._filter_shape), self._map_shape()[1:]
         overlap = self.num_filters * (self.filter_size / self.stride) ** 2
         phi = positive(host, "phi", np.full(self._filter_shape, 1 / overlap))

@@ -161,3 +161,7 @@ __all__ = [
     "unroll",
     "with_params",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -49,7 +49,7 @@ class NumPyroSampler(samplers.Sampler, MCMCKernel):
     when the arguments change. That reading is compiled away.
     """
 
-    host = HOST
+    _host = HOST
     sample_field = "z"
     default_fields = ("z", "lp", "stats")
     _sample_fn = None

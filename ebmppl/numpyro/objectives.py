@@ -42,14 +42,14 @@ class _Guide:
         objective._pinned = reader.pinned or objective._pinned
         if self.inner is not None:
             self.inner._declared_weights(declaration.batch)
-        if objective.is_persistent:
+        if objective._is_persistent:
             numpyro.primitives.mutable(_CHAINS, objective._objective.init(key, declaration.batch))
 
 
 class NumPyroLoss(losses.Loss, ELBO):
     """Any of our objectives as the loss of `SVI`."""
 
-    host = HOST
+    _host = HOST
     can_infer_discrete = True
     num_particles = 1
     _pinned: set[str] | None = None
@@ -62,7 +62,7 @@ class NumPyroLoss(losses.Loss, ELBO):
     def loss(
         self, rng_key: Key, param_map: Params, model: Model, guide: Model, *args: Any, **kwargs: Any
     ) -> Array:
-        if not self.is_persistent:
+        if not self._is_persistent:
             full = self.loss_with_mutable_state(rng_key, param_map, model, guide, *args, **kwargs)
             return full["loss"]
         # Only `SVI.evaluate`, which passes no state, gets past the check on the guide to here.
@@ -75,7 +75,7 @@ class NumPyroLoss(losses.Loss, ELBO):
         loss, chains = self._svi_loss(key, declaration, guided, param_map.get(_CHAINS))
         messages = declaration.recording.messages
         state = {name: m["value"] for name, m in messages.items() if m["type"] == "mutable"}
-        if self.is_persistent:
+        if self._is_persistent:
             state[_CHAINS] = chains
         return {"loss": loss * _one_or_nan(declaration), "mutable_state": state or None}
 

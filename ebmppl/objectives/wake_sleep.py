@@ -34,6 +34,11 @@ class WakeSleep(Objective):
                 "WakeSleep trains a recognition network, so it needs ebm.AmortizedGuide(model), "
                 "with no refinements: under SVI, as objective.guide(guide)."
             )
+        if not batch.hidden and batch.log_z is not None:
+            raise ValueError(
+                "WakeSleep learns to infer hidden layers, but the data observe every site. Use "
+                "ebm.ExactLikelihood()."
+            )
         if not batch.visible.keys().isdisjoint(batch.core.names):
             raise ValueError(
                 "WakeSleep draws the visible layers from the top down, but here they have "

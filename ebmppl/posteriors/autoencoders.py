@@ -99,7 +99,7 @@ class Autoencoder(PointInference):
 
     def obstacle(self, posterior: Target) -> str | None:
         if len(posterior.layers) != 1 or not isinstance(posterior.layers[0].family, Normal):
-            return "it needs one hidden layer of real codes. Use ebm.AmortizedGuide(model)."
+            return "it needs one hidden layer of real codes. Leave the guide out, for a default."
         if isinstance(self.encoder, str) and len(posterior.links) != 1:
             return "its built-in layer mirrors one linear child. Give a network as the encoder."
         if isinstance(posterior.layers[0].prior, Exponential) and self.encoder not in (

@@ -9,7 +9,6 @@ from ebmppl.density import gaussian
 from ebmppl.density.batch import Batch
 from ebmppl.density.families import Normal
 from ebmppl.density.target import Target, Values
-from ebmppl.errors import quoted
 from ebmppl.posteriors import proximal, splitting
 from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, common_obstacle
 from ebmppl.posteriors.settling import Budget
@@ -23,8 +22,8 @@ class Mode(PointInference):
     def obstacle(self, posterior: Target) -> str | None:
         if unfit := [x.name for x in posterior.layers if not isinstance(x.family, Normal)]:
             return (
-                f"{quoted(unfit)} is discrete, or has spikes, so no gradient leads to its mode. "
-                "Use ebm.MeanFieldGuide(model) or ebm.AmortizedGuide(model)."
+                f"{unfit[0]!r} is discrete, or has spikes, or is Gamma, so no gradient leads to "
+                "its mode. Use ebm.MeanFieldGuide(model), or leave the guide out."
             )
         return common_obstacle(posterior)
 

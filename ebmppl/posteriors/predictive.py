@@ -33,7 +33,8 @@ class Predictor(PointInference):
             return modes.Mode(self.budget).obstacle(posterior)
         return (
             "it needs one hidden layer, whose value goes unchanged to one observed "
-            "ebm.LinearNormal. Use ebm.MAPGuide(model) or ebm.AmortizedGuide(model)."
+            "ebm.LinearNormal. Use ebm.MAPGuide(model) if the codes are real, and else leave the "
+            "guide out."
         )
 
     def codes(self, batch: Batch, weights: Weights) -> Codes:

@@ -19,6 +19,7 @@ from ebmppl.ppl.data import as_numpy
 from ebmppl.ppl.host import FROZEN, Host, Message, Model, Params, default_float
 from ebmppl.ppl.primitives import data_plate
 from ebmppl.ppl.recording import PARTIAL, Recording, Site, active_recording
+from ebmppl.ppl.reprs import shown
 
 HELD: ContextVar[Callable[[str], bool]] = ContextVar("ebmppl_held", default=lambda name: False)
 """Whether a `freeze` further out will hide a param, which must then stay clear of `SVI`."""
@@ -146,7 +147,7 @@ class _WithParams:
             )
 
     def __repr__(self) -> str:
-        return f"with_params({self.model!r}, [{quoted(self.params)}])"
+        return f"with_params({shown(self.model)}, [{quoted(self.params)}])"
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,4 +206,4 @@ class _Clamped:
             message["value"] = xp.where(xp.isnan(value), message["value"], value)
 
     def __repr__(self) -> str:
-        return f"clamp({self.model!r}, [{quoted(self.values)}])"
+        return f"clamp({shown(self.model)}, [{quoted(self.values)}])"

@@ -97,7 +97,7 @@ class NoiseContrastive(_ChainFree):
     """
 
     def __init__(self, noise: Any = None, num_samples: int = 100) -> None:
-        chosen = None if noise is None else _HostNoise.of(self.host, noise)
+        chosen = None if noise is None else _HostNoise.of(self._host, noise)
         count = check_count("num_samples", num_samples)
         super().__init__(noise_contrastive.NoiseContrastive(chosen, count))
 
@@ -148,9 +148,6 @@ class _HostNoise:
         x = values[self.layer.name]
         units = self.distribution.log_prob(self.layer.unflattened(x))
         return self.host.ops.stop_gradient(units.reshape((*x.shape[:-1], -1)).sum(-1))
-
-    def __repr__(self) -> str:
-        return type(self.distribution).__name__
 
 
 def _optional(name: str, count: int | None) -> int | None:

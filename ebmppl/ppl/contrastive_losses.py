@@ -25,7 +25,7 @@ class _Contrastive(Loss):
 
     def _inner(self, kernel: Sampler) -> Kernel:
         fix = "; for fast weights, FastPersistentCD"
-        return inner_kernel(self.host, kernel, type(self).__name__, fix)
+        return inner_kernel(self._host, kernel, type(self).__name__, fix)
 
     def _check(self, declaration: Declaration, guide: Guide | None) -> Inference:
         inference = super()._check(declaration, guide)
@@ -102,7 +102,7 @@ class PersistentCD(_Contrastive):
             `ContrastiveDivergence`.
     """
 
-    is_persistent = True
+    _is_persistent = True
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class FastPersistentCD(_Contrastive):
             `ContrastiveDivergence`.
     """
 
-    is_persistent = True
+    _is_persistent = True
 
     def __init__(
         self,

@@ -48,7 +48,7 @@ class DenoisingChain(Sampler):
     """
 
     def __init__(self, guide: Guide) -> None:
-        check_guide(self.host, guide)
+        check_guide(self._host, guide)
         if not isinstance(guide._inference, Autoencoder) or guide._inference.corruption is None:
             raise ValueError(
                 "DenoisingChain needs an AutoencoderGuide that was trained with a corruption, such "
@@ -75,7 +75,7 @@ class DenoisingChain(Sampler):
         self, key: Key, declaration: Declaration, data: Any, chains: Shape, given: Values
     ) -> Any:
         codes = declaration.target.layers[0]
-        zeros = {codes.name: self.host.ops.xp.zeros_like(codes.natural.linear)}
+        zeros = {codes.name: self._host.ops.xp.zeros_like(codes.natural.linear)}
         return super()._start(key, declaration, data, chains, zeros | given)
 
 

@@ -11,7 +11,7 @@ from ebmppl.density import exact, shift
 from ebmppl.density.batch import Batch
 from ebmppl.density.edges import Pattern
 from ebmppl.density.target import Values
-from ebmppl.errors import check_count, check_fraction, check_positive, quoted, warn
+from ebmppl.errors import check_count, check_fraction, check_positive, warn
 from ebmppl.kernels import fast_weights, herding
 from ebmppl.kernels.base import Kernel
 from ebmppl.ppl.assembly import Declaration
@@ -29,14 +29,15 @@ class _Driven(Sampler):
         self._dataset = Dataset.of(data)
 
     def _read_data(self, declaration: Declaration) -> Batch:
-        reader = Reader(self.host, self._model, has_data=True)
+        reader = Reader(self._host, self._model, has_data=True)
         rows = read_rows(reader, in_the_models_order(reader, self._dataset)[:])
         check_has_visible(rows)
         is_whole = rows.target.names == declaration.target.names and not declaration.rows
         if rows.batch.has_covariates or not is_whole:
             raise ValueError(
                 f"{type(self).__name__} compares its chains with its own data, so it samples the "
-                "whole of a model that has no covariates. Run it with no arguments for the model."
+                "whole of a model that has no covariates. Run it with no arguments for the model, "
+                "or use ebm.BlockGibbs(model)."
             )
         if rows.target.links:
             raise ValueError(
@@ -75,7 +76,7 @@ class FastWeights(_Driven):
     def __init__(
         self, kernel: Sampler, data: Any, *, step_size: float = 0.01, decay: float = 0.995
     ) -> None:
-        inner = inner_kernel(self.host, kernel, "FastWeights")
+        inner = inner_kernel(self._host, kernel, "FastWeights")
         settings = check_positive("step_size", step_size), check_fraction("decay", decay)
         super().__init__(kernel._model, fast_weights.FastWeights(inner, *settings), data)
 
@@ -101,13 +102,13 @@ class Herding(_Driven):
         model: a model of discrete layers and couplings.
         data: the rows whose moments are to be matched.
         step_size: the size of the weights' moves, beside the model's own weights.
-        num_sweeps: the sweeps of coordinate ascent in each climb.
+        num_steps: the sweeps of coordinate ascent in each climb.
     """
 
     def __init__(
-        self, model: Model, data: Any, *, step_size: float = 0.1, num_sweeps: int = 5
+        self, model: Model, data: Any, *, step_size: float = 0.1, num_steps: int = 5
     ) -> None:
-        settings = check_positive("step_size", step_size), check_count("num_sweeps", num_sweeps)
+        settings = check_positive("step_size", step_size), check_count("num_steps", num_steps)
         super().__init__(model, herding.Herding(*settings), data)
 
     def _read(self, call: Call) -> Declaration:
@@ -118,14 +119,15 @@ class Herding(_Driven):
         if unfit := [*unfit, *target.non_conjugate]:
             raise ValueError(
                 "Herding needs discrete layers that are wholly free and joined only by couplings, "
-                f"which {quoted(dict.fromkeys(unfit))} is not. Use FastWeights."
+                f"which {unfit[0]!r} is not. Use ebm.ParallelTempering, or FastWeights if the "
+                "model is undirected."
             )
         return declaration
 
     def _default_start(self, data: Batch | None, chains: tuple[int, ...]) -> Values:
         assert data is not None
         rows = np.arange(math.prod(chains)).reshape(chains) % data.rows[0]
-        return {name: self.host.ops.take(x, rows, axis=0) for name, x in data.visible.items()}
+        return {name: self._host.ops.take(x, rows, axis=0) for name, x in data.visible.items()}
 
     def _check_thinning(self, thinning: int) -> None:
         if thinning > 1:

@@ -41,9 +41,9 @@ class Exchange(Sampler):
     _why_it_stands_alone = "Exchange samples weights, and not layers. Use ebm.BlockGibbs(model)."
 
     def __init__(self, model: Model, kernel: Sampler | None = None, num_steps: int = 20) -> None:
-        inner = BlockGibbs() if kernel is None else inner_kernel(self.host, kernel, "Exchange")
+        inner = BlockGibbs() if kernel is None else inner_kernel(self._host, kernel, "Exchange")
         super().__init__(model, exchange.Exchange(inner, check_count("num_steps", num_steps)))
-        self._parts = PartedModel(self.host, model)
+        self._parts = PartedModel(self._host, model)
 
     def _reader(self) -> Reader:
         return self._parts.reader()

@@ -14,6 +14,7 @@ from ebmppl.errors import quoted
 from ebmppl.ppl.binding import HELD, Bindable, check_model
 from ebmppl.ppl.host import FROZEN, Host, Message, Model, Params
 from ebmppl.ppl.recording import active_recording
+from ebmppl.ppl.reprs import shown
 
 GUIDE_PARAMS = "ebmppl_guide_params"
 """The `infer` key under which a guide shows the model's params as it saw them."""
@@ -100,4 +101,4 @@ class _Frozen:
 
     def __repr__(self) -> str:
         names = "" if self.names is None else f", [{quoted(sorted(self.names))}]"
-        return f"freeze({self.model!r}{names})"
+        return f"freeze({shown(self.model)}{names})"

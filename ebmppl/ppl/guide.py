@@ -21,9 +21,10 @@ from ebmppl.ppl.evidence import check_has_visible
 from ebmppl.ppl.freezing import GUIDE_PARAMS
 from ebmppl.ppl.host import Host, Hosted, Message, Model, Params
 from ebmppl.ppl.reader import Reader
+from ebmppl.ppl.reprs import ShownAsCalled
 
 
-class Guide(Hosted, Bindable):
+class Guide(ShownAsCalled, Hosted, Bindable):
     """A way to find a model's hidden sites from its visible ones.
 
     Its own weights, if it learns any, are params whose names start with its `name` and a dot.
@@ -45,7 +46,7 @@ class Guide(Hosted, Bindable):
 
         So even a loss that would mistrain a discrete guide gets the right value and gradient.
         """
-        host, declaration = self.host, self._read_under_svi((args, kwargs))
+        host, declaration = self._host, self._read_under_svi((args, kwargs))
         batch, recording = declaration.batch, declaration.recording
         phase_key, draw_key, down_key = host.ops.split(host.next_key(), 3)
         phase = self._inference.phase(phase_key, batch, self._declared_weights(batch))
@@ -68,12 +69,12 @@ class Guide(Hosted, Bindable):
 
         def hide(message: Message) -> None:
             if message["type"] == "param":
-                message["value"] = self.host.svi_value(message, self._seen)
-            if message.get("name") is not None and not self.host.is_plate(message):
+                message["value"] = self._host.svi_value(message, self._seen)
+            if message.get("name") is not None and not self._host.is_plate(message):
                 message["stop"] = True
 
         reader = self._reader_for(self._model)
-        with self.host.intercept(hide, lambda message: None):
+        with self._host.intercept(hide, lambda message: None):
             recording = reader.record(call, seed=None)
         check_data(recording)
         declaration = reader.assemble(recording)
@@ -105,7 +106,7 @@ class Guide(Hosted, Bindable):
     def _shapes(self, batch: Batch) -> dict[str, Shape]:
         signature = tuple((x.name, x.shape, x.name in batch.visible) for x in batch.model.layers)
         if signature not in self._known_shapes:
-            weights = self._inference.init(self.host.ops.key(0), detached(batch))
+            weights = self._inference.init(self._host.ops.key(0), detached(batch))
             self._known_shapes[signature] = {name: tuple(x.shape) for name, x in weights.items()}
         return self._known_shapes[signature]
 
@@ -127,19 +128,19 @@ class Guide(Hosted, Bindable):
 
     def _declared_weights(self, batch: Batch) -> Weights:
         """From `param` statements, for the host's `SVI` to train."""
-        first = functools.cache(lambda: self._first_weights(self.host.next_key(), batch))
+        first = functools.cache(lambda: self._first_weights(self._host.next_key(), batch))
 
         def declare() -> Weights:
             return {
-                name: self.host.param(self._prefix + name, lambda _, name=name: first()[name])  # type: ignore[misc]
+                name: self._host.param(self._prefix + name, lambda _, name=name: first()[name])  # type: ignore[misc]
                 for name in self._shapes(batch)
             }
 
-        return self._checked(with_params(self.host, declare, self._params(self._bound))(), batch)
+        return self._checked(with_params(self._host, declare, self._params(self._bound))(), batch)
 
     def _trained(self, batch: Batch) -> Guided:
         """With the weights that are bound, or in the host's store."""
-        stored = {n: self.host.stored_value(self._prefix + n) for n in self._shapes(batch)}
+        stored = {n: self._host.stored_value(self._prefix + n) for n in self._shapes(batch)}
         weights = {name: x for name, x in stored.items() if x is not None} | self._bound
         if missing := [self._prefix + name for name in stored if name not in weights]:
             if weights or not self._works_untrained:
@@ -148,7 +149,7 @@ class Guide(Hosted, Bindable):
                     f"{quoted(missing)}. Use result.guide from ebm.fit, or "
                     "ebm.with_params(guide, params)."
                 )
-            weights = self._first_weights(self.host.ops.key(0), batch)
+            weights = self._first_weights(self._host.ops.key(0), batch)
         return Guided(self._inference, detached(self._checked(weights, batch)))
 
     def _params(self, weights: Weights) -> Params:
@@ -160,7 +161,7 @@ class Guide(Hosted, Bindable):
 
     def _with_params(self, params: Params) -> Self:
         others = {name: x for name, x in params.items() if not name.startswith(self._prefix)}
-        model = with_params(self.host, self._model, labelled(others, labels_of(params)))
+        model = with_params(self._host, self._model, labelled(others, labels_of(params)))
         return self._rebound(model, self._weights(params))
 
     def _rebound(self, model: Model, weights: Weights) -> Self:
@@ -171,7 +172,7 @@ class Guide(Hosted, Bindable):
     def _reader_for(self, model: Model) -> Reader:
         """Finding what depends on what takes longer than encoding, so the last finding is kept."""
         if self._reader is None or self._reader.model is not model:
-            self._reader = Reader(self.host, model, has_data=True)
+            self._reader = Reader(self._host, model, has_data=True)
         return self._reader
 
     def _forget(self) -> None:
@@ -186,14 +187,11 @@ class Guide(Hosted, Bindable):
         vars(self).update(state)
         self._forget()
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({getattr(self._model, '__name__', self._model)})"
-
 
 def check_guide(host: Host, guide: Any) -> None:
     if isinstance(guide, type) and issubclass(guide, Guide):
         raise TypeError(f"guide is a class. Build it on the model: {guide.__name__}(model).")
-    if not isinstance(guide, Guide) or guide.host.name != host.name:
+    if not isinstance(guide, Guide) or guide._host.name != host.name:
         raise TypeError(
             f"guide must be one of ebmppl.{host.name}'s, such as ebm.MeanFieldGuide(model), but it "
             f"is {guide!r:.80} from {type(guide).__module__}. To bind a guide's weights, use "

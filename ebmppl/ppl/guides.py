@@ -175,7 +175,7 @@ class AmortizedGuide(Guide):
             super().__init__(model, amortized.Layerwise(*settings), name)
         else:
             super().__init__(
-                model, amortized.Factorized(*settings, network_of(self.host, encoder)), name
+                model, amortized.Factorized(*settings, network_of(self._host, encoder)), name
             )
 
 
@@ -222,7 +222,7 @@ class AutoencoderGuide(Guide):
         noise = (
             None if corruption is None else autoencoders.Corruption(corruption, corruption_level)
         )
-        network = encoder if isinstance(encoder, str) else network_of(self.host, encoder)
+        network = encoder if isinstance(encoder, str) else network_of(self._host, encoder)
         super().__init__(
             model, autoencoders.Autoencoder(network, bool(tied), noise, penalties), name
         )

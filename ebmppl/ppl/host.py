@@ -264,9 +264,9 @@ class Host(Protocol):
 
 
 class Hosted:
-    """A class that each host's package subclasses, to give it a `host`."""
+    """A class that each host's package subclasses, to give it a `_host`."""
 
-    host: ClassVar[Host]
+    _host: ClassVar[Host]
 
     @classmethod
     def _on(cls, host: Host) -> type[Self]:

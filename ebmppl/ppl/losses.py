@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from ebmppl.arrays import Array, Key, detached
 from ebmppl.errors import check_count, quoted
 from ebmppl.objectives import exact_likelihood, gaps, wake_sleep
-from ebmppl.objectives.adjustments import Adjustments
 from ebmppl.objectives.base import Objective
 from ebmppl.objectives.figures import figure, figure_names
 from ebmppl.posteriors.base import Guided, Inference
@@ -17,6 +16,7 @@ from ebmppl.ppl.data import Call
 from ebmppl.ppl.evidence import check_has_visible
 from ebmppl.ppl.guide import Guide, check_guide
 from ebmppl.ppl.host import Host, Hosted, Message, Model
+from ebmppl.ppl.reprs import ShownAsCalled
 from ebmppl.ppl.samplers import Sampler
 
 _USAGE = "Write SVI(model, objective.guide(), optimizer, objective)."
@@ -24,10 +24,10 @@ _MONITOR_BUDGET = 2**16
 """Unit evaluations spent on the figure that each step of the stock `SVI` reports."""
 
 
-class Loss(Hosted):
+class Loss(ShownAsCalled, Hosted):
     """A learning rule for `fit` and for the host's `SVI`."""
 
-    is_persistent: ClassVar[bool] = False
+    _is_persistent: ClassVar[bool] = False
     _reports_itself: ClassVar[bool] = False
     """Whether the value of its loss means something, as a contrastive one's doesn't."""
 
@@ -61,8 +61,8 @@ class Loss(Hosted):
         self, key: Key, declaration: Declaration, guide: Guided, state: Any
     ) -> tuple[Array, Any]:
         """A loss summed over rows as an ELBO is, with the value of `_svi_figure`; the new state."""
-        key, figure_key = self.host.ops.split(key)
-        with self.host.ops.precisely():
+        key, figure_key = self._host.ops.split(key)
+        with self._host.ops.precisely():
             per_row, state, _ = self._objective.step(key, declaration.batch, guide, state)
         loss = declaration.row_weight * per_row.sum() - declaration.prior
         if self._reports_itself:
@@ -81,25 +81,25 @@ class Loss(Hosted):
 
     def _checked_guide(self, guide: Any) -> Guide | None:
         if guide is not None:
-            check_guide(self.host, guide)
+            check_guide(self._host, guide)
         return guide
 
     def _inside_foreign_guide(self, guide: Model, call: Call) -> Guide | None:
         """For a guide that didn't come from `self.guide()`. It is refused if that would matter."""
-        if self.is_persistent:
+        if self._is_persistent:
             self._refuse_lost_chains()
         if isinstance(guide, Guide):
             return self._checked_guide(guide)
         drawn = []
 
         def note(message: Message) -> None:
-            if message["type"] == "sample" and self.host.is_site(message):
+            if message["type"] == "sample" and self._host.is_site(message):
                 drawn.append(message["name"])
 
         with (
-            self.host.hidden(),
-            self.host.isolated(0),
-            self.host.intercept(note, lambda message: None),
+            self._host.hidden(),
+            self._host.isolated(0),
+            self._host.intercept(note, lambda message: None),
         ):
             guide(*call[0], **call[1])
         if drawn:
@@ -114,14 +114,6 @@ class Loss(Hosted):
             f"{type(self).__name__} found no state for its chains, which live in its guide. "
             + _USAGE
         )
-
-    def __repr__(self) -> str:
-        settings = dict(vars(self._objective))
-        plain = vars(Adjustments()).items()
-        settings |= sorted(vars(settings.pop("adjustments", Adjustments())).items() - plain)
-        options = [f"{k}={v}" for k, v in settings.items() if k != "kernel"]
-        parts = options if self._sampler is None else [repr(self._sampler), *options]
-        return f"{type(self).__name__}({', '.join(parts)})"
 
 
 class ExactLikelihood(Loss):
@@ -160,7 +152,7 @@ class WakeSleep(Loss):
 
 
 def check_loss(host: Host, objective: Any) -> None:
-    if not isinstance(objective, Loss) or objective.host.name != host.name:
+    if not isinstance(objective, Loss) or objective._host.name != host.name:
         raise TypeError(
             f"objective must be one of ebmppl.{host.name}'s, such as ebm.PersistentCD(kernel), but "
             f"it is {objective!r:.80} from {type(objective).__module__}. The host's own ELBOs "

@@ -16,6 +16,7 @@ from ebmppl.ppl.checks import check_data
 from ebmppl.ppl.data import Call
 from ebmppl.ppl.host import Host, Model, Params
 from ebmppl.ppl.parted_model import PartedModel
+from ebmppl.ppl.reprs import shown
 
 _CHUNK_VALUES = 2**22
 
@@ -105,7 +106,7 @@ class _Normalized:
         return copies, each
 
     def __repr__(self) -> str:
-        return f"normalized({getattr(self._parts.model, '__name__', self._parts.model)})"
+        return f"normalized({shown(self._parts.model)})"
 
 
 @compiled()

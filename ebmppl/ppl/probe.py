@@ -11,11 +11,12 @@ from ebmppl.ppl.codes import encode
 from ebmppl.ppl.data import one_array
 from ebmppl.ppl.fit import FitResult
 from ebmppl.ppl.host import Hosted
+from ebmppl.ppl.reprs import ShownAsCalled
 
 _NUM_FOLDS = 3
 
 
-class LinearProbe(Hosted):
+class LinearProbe(ShownAsCalled, Hosted):
     """A `callback` for `fit` that scores a linear classifier on the codes after each epoch.
 
     The figure is the accuracy of scikit-learn's ridge classifier on standardized codes, under
@@ -55,11 +56,11 @@ class LinearProbe(Hosted):
         from sklearn.pipeline import make_pipeline
         from sklearn.preprocessing import StandardScaler
 
-        codes = encode(self.host, result.model, self._rows, result.guide)
+        codes = encode(self._host, result.model, self._rows, result.guide)
         if self._site is not None and self._site not in codes:
             raise ValueError(f"site is {self._site!r}, but the hidden sites are {quoted(codes)}.")
         chosen = [
-            self.host.ops.to_numpy(x) for name, x in codes.items() if self._site in (None, name)
+            self._host.ops.to_numpy(x) for name, x in codes.items() if self._site in (None, name)
         ]
         features = np.concatenate([x.reshape(len(x), -1) for x in chosen], axis=1, dtype=float)
         classifier = make_pipeline(StandardScaler(), RidgeClassifierCV(np.logspace(-1, 3, 5)))

@@ -20,9 +20,10 @@ from ebmppl.ppl.columns import Names
 from ebmppl.ppl.data import Call, as_numpy
 from ebmppl.ppl.host import Host, Hosted, Message, Model
 from ebmppl.ppl.reader import Reader
+from ebmppl.ppl.reprs import ShownAsCalled
 
 
-class Sampler(Hosted):
+class Sampler(ShownAsCalled, Hosted):
     """A Markov kernel, and the model whose free sites it samples."""
 
     _why_it_stands_alone: str | None = None
@@ -45,7 +46,7 @@ class Sampler(Hosted):
         return self._reader().record(call).columns
 
     def _reader(self) -> Reader:
-        return Reader(self.host, self._model, has_data=False)
+        return Reader(self._host, self._model, has_data=False)
 
     def _read(self, call: Call) -> Declaration:
         """The checked model, for a run."""
@@ -80,9 +81,6 @@ class Sampler(Hosted):
         )
         return compiled_start(key, declaration.target, self._kernel, batch_shape, given, data)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({getattr(self._model, '__name__', self._model)})"
-
 
 class _FreeSites:
     """A model with its observed sites and factors hidden.
@@ -99,7 +97,7 @@ class _FreeSites:
             if message["type"] == "sample" and message["is_observed"]:
                 message["stop"] = True
 
-        with self._sampler.host.intercept(hide_observed, lambda message: None):
+        with self._sampler._host.intercept(hide_observed, lambda message: None):
             self._sampler._run_model((args, kwargs))
 
     def __eq__(self, other: object) -> bool:
@@ -118,9 +116,9 @@ def check_sampler(host: Host, kernel: Any) -> None:
             "kernel must be an ebmppl kernel, such as ebm.BlockGibbs(model), but it is "
             f"{kernel!r:.80}."
         )
-    if kernel.host.name != host.name:
+    if kernel._host.name != host.name:
         raise TypeError(
-            f"This kernel comes from ebmppl.{kernel.host.name}, but it was given to "
+            f"This kernel comes from ebmppl.{kernel._host.name}, but it was given to "
             f"ebmppl.{host.name}. Use one of them throughout."
         )
 

@@ -53,7 +53,7 @@ class ParallelTempering(Sampler):
             size = check_count("num_temperatures", num_temperatures, minimum=2)
         if ladder is not None and size != len(ladder):
             raise ValueError(f"num_temperatures is {size}, but betas has {len(ladder)}. Give one.")
-        self._path = checked_path(self.host, path)
+        self._path = checked_path(self._host, path)
         kind = PathTempering if self._path else parallel_tempering.ParallelTempering
         super().__init__(kernel._model, kind(inner, size, ladder))
         if self._path:
@@ -91,7 +91,7 @@ class TemperedTransitions(Sampler):
 
 
 def _plain(outer: Sampler, kernel: Sampler) -> PlainKernel:
-    inner = inner_kernel(outer.host, kernel, type(outer).__name__)
+    inner = inner_kernel(outer._host, kernel, type(outer).__name__)
     if not isinstance(inner, PlainKernel):
         raise ValueError(
             f"{type(kernel).__name__} is tempered already, so {type(outer).__name__} can't wrap "

@@ -162,3 +162,7 @@ __all__ = [
     "unroll",
     "with_params",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

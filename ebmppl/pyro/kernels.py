@@ -49,7 +49,7 @@ class _Chain:
 class PyroSampler(samplers.Sampler, MCMCKernel):
     """Any of our kernels as an `MCMCKernel`. The model is read once, as each chain starts."""
 
-    host = HOST
+    _host = HOST
     _chain: _Chain | None
 
     def __init__(self, model: Model, kernel: Kernel) -> None:

@@ -56,7 +56,7 @@ class _Guide:
 class PyroLoss(losses.Loss):
     """Any of our objectives as the loss of `SVI`."""
 
-    host = HOST
+    _host = HOST
     _spare_guide: _Guide | None = None
 
     def guide(self, guide: Guide | None = None) -> Model:

@@ -25,7 +25,7 @@ def moments(graph, v):
 @pytest.mark.parametrize("graph", FIELDS.values(), ids=FIELDS)
 def test_herding_matches_the_datas_moments_as_one_over_t(ppl, graph):
     data = zoo.rows(graph.with_params({"W_vv": -graph.params["W_vv"]}), 50)
-    kernel = ppl.ebm.Herding(zoo.model(ppl, graph), data, step_size=1, num_sweeps=2)
+    kernel = ppl.ebm.Herding(zoo.model(ppl, graph), data, step_size=1, num_steps=2)
     draws = run(ppl, kernel, num_chains=2, num_warmup=20, num_samples=600)
     owed = np.cumsum(
         moments(graph, draws.posterior["v"].values) - moments(graph, data).mean(0), axis=1

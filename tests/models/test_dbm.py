@@ -71,7 +71,7 @@ def test_normal_visibles_and_labels_have_the_oracles_likelihood(ppl):
         "W2": "W_hg",
         "U": "W_yg",
     }
-    model = ppl.ebm.models.DBM([1, 2, 2], "normal", num_labels=3)
+    model = ppl.ebm.models.DBM([1, 2, 2], visible="normal", num_labels=3)
     model = ppl.ebm.with_params(
         model, {ours: graph.params[theirs] for ours, theirs in names.items()}
     )

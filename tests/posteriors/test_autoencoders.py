@@ -132,7 +132,7 @@ def test_the_denoising_chain_has_its_transitions_stationary_distribution(ppl):
 def test_a_linear_autoencoder_finds_the_principal_subspace_and_a_network_can_encode(ppl):
     rows = RNG.normal(size=(300, 4)) * [3, 2, 0.5, 0.3]
     model, least = (
-        ppl.ebm.models.Decoder(4, 2, "normal"),
+        ppl.ebm.models.Decoder(4, 2, visible="normal"),
         np.linalg.eigvalsh(np.cov(rows.T, bias=True))[:2].sum(),
     )
     for encoder in ("linear", ppl.ebm.MLP([])):
