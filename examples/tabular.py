@@ -30,7 +30,8 @@ def main() -> None:
     args = options.parse_args()
     ebm, rng = importlib.import_module(f"ebmppl.{args.host}"), np.random.default_rng(0)
 
-    truth = load_breast_cancer(as_frame=True).data.sample(frac=1, random_state=0)
+    measurements = load_breast_cancer(as_frame=True).data.sample(frac=1, random_state=0)
+    truth = np.cbrt(measurements)  # sizes are skewed, and their roots are nearer to Normal
     table = truth.mask(rng.random(truth.shape) < 0.2)
     mean, scale = table[:350].mean(), table[:350].std()
     truth, table = (truth - mean) / scale, (table - mean) / scale
