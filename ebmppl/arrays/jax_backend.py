@@ -153,6 +153,10 @@ def affine(x: Array, matrix: Array, bias: Array) -> Array:
     return x @ matrix + bias
 
 
+def active_rows(matrix: Array) -> None:
+    """XLA has no such kernel, and calling out of a compiled loop costs more than one saves."""
+
+
 def convolve(x: Array, filters: Array, stride: int, transposed: bool) -> Array:
     if not transposed:
         return lax.conv_general_dilated(x, filters, (stride, stride), "VALID")

@@ -22,6 +22,11 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Shortcut(Protocol):
+    def __call__(self, x: Array, matrix: Array, transposed: bool) -> Array | None:
+        """x @ matrix, or x @ matrix.T; None if it wouldn't pay, or was made for another matrix."""
+
+
 class Backend(Protocol):
     """The array API namespace `xp`, and what that standard lacks.
 
@@ -70,6 +75,9 @@ class Backend(Protocol):
 
     def affine(self, x: Array, matrix: Array, bias: Array) -> Array:
         """x @ matrix + bias."""
+
+    def active_rows(self, matrix: Array) -> Shortcut | None:
+        """A faster way, if any, to multiply rows that are mostly zeros by a constant matrix."""
 
     def convolve(self, x: Array, filters: Array, stride: int, transposed: bool) -> Array:
         """Correlate (rows, channels, height, width) with (filters, channels, height, width).

@@ -15,6 +15,7 @@ import torch.utils.checkpoint
 
 from ebmppl.arrays import torch_graphs
 from ebmppl.arrays.seam import Array, F, Key, Shape, T
+from ebmppl.arrays.torch_active_rows import active_rows as active_rows
 from ebmppl.arrays.torch_devices import averaged as averaged
 from ebmppl.arrays.torch_devices import device_of as device_of
 from ebmppl.arrays.torch_devices import exchange as exchange

@@ -216,6 +216,15 @@ class Target:
         )
         return Target(take(1, self.layers), couplings, take(0, self.offset), None, links)
 
+    def for_many_sweeps(self) -> Target:
+        """The same target, ready for the many products that sampling takes with its weights."""
+
+        def readied(c: Coupling) -> Coupling:
+            shortcut = self.ops.active_rows(c.weight) if c.pattern is None else None
+            return c if shortcut is None else replace(c, shortcut=shortcut)
+
+        return replace(self, couplings=tuple(map(readied, self.couplings)))
+
     def with_layers(self, layers: Iterable[Layer]) -> Target:
         """The same target, with these layers in place of their namesakes."""
         new = {layer.name: layer for layer in layers}

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ebmppl.arrays import Array, Key, Shape, array_tree, backend, tree_map
+from ebmppl.arrays.seam import Shortcut
 from ebmppl.density.families import Family, Natural
 from ebmppl.density.operators import Operator
 from ebmppl.density.priors import Prior
@@ -131,6 +132,7 @@ class Coupling:
     strength: Array | None = None
     pattern: Operator | None = field(default=None, metadata={"static": True})
     statistics: tuple[Statistic, Statistic] = field(default=VALUES, metadata={"static": True})
+    shortcut: Shortcut | None = field(default=None, metadata={"static": True})
 
     @property
     def is_self(self) -> bool:
@@ -160,7 +162,8 @@ class Coupling:
         """The field on the other end, when the layer `name` has the value `x`."""
         x = self.statistic(name).of(x)
         if self.pattern is None:
-            return self.scaled(x @ self.matrix_from(name))
+            quick = self.shortcut and self.shortcut(x, self.weight, name != self.left)
+            return self.scaled(x @ self.matrix_from(name) if quick is None else quick)
         product = self.pattern.times(self.weight, x, transposed=name != self.left)
         if self.is_self:
             product = product + self.pattern.times(self.weight, x, transposed=True)
@@ -177,7 +180,8 @@ class Coupling:
     def applied_to(self, layer: Layer, x: Array) -> Layer:
         """`layer` under the field of the other end, which has the value `x`."""
         other = self.other(layer.name)
-        if self.strength is not None or self.pattern is not None or not self.is_bilinear:
+        is_plain = self.strength is None and self.pattern is None and self.shortcut is None
+        if not (is_plain and self.is_bilinear):
             return layer.plus(self.statistic(layer.name).natural(self.field_from(other, x)))
         return layer.with_linear(
             backend(x).affine(x, self.matrix_from(other), layer.natural.linear)

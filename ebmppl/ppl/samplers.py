@@ -53,8 +53,9 @@ class Sampler(ShownAsCalled, Hosted):
         return self._specialized(self._reader().read(call))
 
     def _specialized(self, declaration: Declaration) -> Declaration:
-        is_fixed = self._kernel.is_invariant  # the others move the weights
-        return declaration.with_target(sparsified(declaration.target)) if is_fixed else declaration
+        if not self._kernel.is_invariant:  # it moves the weights
+            return declaration
+        return declaration.with_target(sparsified(declaration.target).for_many_sweeps())
 
     def _read_data(self, declaration: Declaration) -> Any:
         """What this kernel was given beside its model, such as data, checked and ready for it."""
