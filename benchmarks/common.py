@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -14,16 +15,39 @@ from typing import Any
 import numpy as np
 
 HOSTS = ("numpyro", "pyro")
+_DEVICE = "EBMPPL_BENCHMARK_DEVICE"
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, needs_data: bool = True) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--data", type=Path, required=True, help="the folder of .npz files")
+    options.add_argument("--data", type=Path, required=needs_data, help="the folder of .npz files")
+    options.add_argument("--device", type=use_device, help='for both hosts, such as "cuda"')
     return options
 
 
+def use_device(name: str) -> str:
+    """Make it the default of each host, here and in the processes that this one starts."""
+    os.environ[_DEVICE] = name
+    return name
+
+
 def host(name: str) -> ModuleType:
-    return importlib.import_module(f"ebmppl.{name}")
+    ebm = importlib.import_module(f"ebmppl.{name}")
+    if (device := os.environ.get(_DEVICE)) is not None and name == "pyro":
+        importlib.import_module("torch").set_default_device(device)
+    elif device is not None:
+        jax, (platform, _, index) = importlib.import_module("jax"), device.partition(":")
+        jax.config.update("jax_default_device", jax.devices(platform)[int(index or 0)])
+    return ebm
+
+
+def numpy(x: Any) -> np.ndarray:
+    """From either host and any device, which also waits for the result."""
+    return x.numpy(force=True) if hasattr(x, "numpy") else np.asarray(x)
+
+
+def plain(params: dict[str, Any]) -> dict[str, np.ndarray]:
+    return {name: numpy(x).copy() for name, x in params.items()}
 
 
 def published_rbm(folder: Path) -> dict[str, np.ndarray]:

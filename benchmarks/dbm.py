@@ -26,7 +26,7 @@ def train(ebm: ModuleType, mnist: Splits, num_epochs: int, path: Path) -> None:
     objective = ebm.PersistentCD(ebm.BlockGibbs(model), num_steps=2)
 
     def keep(epoch: int, result: Any) -> None:
-        np.savez(path, **{name: np.asarray(x) for name, x in result.params.items()})
+        np.savez(path, **common.plain(result.params))
         print(f"{time.perf_counter() - started:.0f} s, epoch {epoch}: {result}", flush=True)
 
     ebm.fit(model, mnist.train, guide, objective, num_epochs=num_epochs, callback=keep, **options)
@@ -52,7 +52,7 @@ def classify(ebm: ModuleType, mnist: Splits, model: Any) -> None:
         classifier = ebm.models.Classifier(ebm.unroll(start, sample, num_outputs=10))
         options = {"num_epochs": epochs, "learning_rate": rate, "preprocess": ebm.binarize}
         result = ebm.fit(classifier, (rows[:count], labels[:count]), **options, **QUIET)
-        probs = np.asarray(ebm.encode(result.model, (held_out, None))["y"])
+        probs = common.numpy(ebm.encode(result.model, (held_out, None))["y"])
         return float((probs.argmax(1) != truth).mean())
 
     def row(name: str, start: Any) -> tuple[Any, ...]:
@@ -77,7 +77,7 @@ def recognize(ebm: ModuleType, mnist: Splits, model: Any) -> None:
     learned = ebm.fit(frozen, mnist.train, guide, **options).guide
     guides = {"mean field": ebm.MeanFieldGuide(model), "network and one step": learned}
     runs = {
-        name: (lambda _, guide=guide: np.asarray(ebm.encode(model, test, guide)["h2"]), 1)
+        name: (lambda _, guide=guide: common.numpy(ebm.encode(model, test, guide)["h2"]), 1)
         for name, guide in guides.items()
     }
     times = common.milliseconds(runs, num_rounds=3)
@@ -102,7 +102,8 @@ def sweep(ebm: ModuleType, mnist: Splits, model: Any) -> None:
 
     matmuls = jax_matmuls if ebm.__name__.endswith("numpyro") else torch_matmuls
     each = [
-        matmuls({"W": np.asarray(model.params[f"W{k}"]), "c": np.zeros(SIZES[k])}) for k in (1, 2)
+        matmuls({"W": common.numpy(model.params[f"W{k}"]), "c": np.zeros(SIZES[k])}, 100)
+        for k in (1, 2)
     ]
     runs = {"four bare matmuls": (lambda count: [run(count) for run in each], 300)}
     for thinning in (10, 1):

@@ -39,7 +39,9 @@ def rows(folder: Path, name: str) -> Iterator[tuple[object, ...]]:
             result = ebm.fit(
                 model, train, objective=objective, num_epochs=epochs, progress_bar=False
             )
-        scores = np.asarray(ebm.log_likelihood(result.model, np.concatenate([valid, test])).per_row)
+        scores = common.numpy(
+            ebm.log_likelihood(result.model, np.concatenate([valid, test])).per_row
+        )
         warned = any("stopped mixing" in str(warning.message) for warning in caught)
         found[label] = scores[: len(valid)].mean(), scores[len(valid) :].mean(), num_steps, warned
     best = max(found, key=lambda label: found[label][0])

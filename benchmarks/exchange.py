@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import importlib
 import time
 from typing import Any
@@ -43,7 +42,7 @@ def nuts(host: str, model: Any, data: np.ndarray) -> Any:
 
 
 def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
+    options = common.parser(__doc__, needs_data=False)
     options.add_argument("--hosts", nargs="+", choices=common.HOSTS, default=common.HOSTS)
 
     def row(host: str) -> tuple[str, ...]:

@@ -45,6 +45,7 @@ def energies() -> Iterator[tuple[object, ...]]:
 
 
 def main() -> None:
+    common.parser(__doc__, needs_data=False).parse_args()
     header = ["Chains", *(f"{name}, ms a sweep" for name in (*common.HOSTS, "thrml"))]
     common.print_table(header, (speeds(*size) for size in ((1, 3000), (100, 300))))
     common.print_table(["Host", "Coupling", "Energy a spin", "Onsager"], energies())

@@ -35,7 +35,7 @@ def train(library: str, num_epochs: int, folder: Path) -> tuple[dict, float, flo
         model = ebm.models.RBM(images.shape[1], NUM_HIDDEN)
         options = {"preprocess": ebm.binarize, "seed": 0, "progress_bar": False}
         params = ebm.fit(model, images, num_epochs=num_epochs, **options).params
-    params = {name: np.asarray(x) for name, x in params.items()}
+    params = common.plain(params)
     seconds = time.perf_counter() - started
     return params, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 

@@ -6,7 +6,6 @@ scored on NumPyro.
 
 from __future__ import annotations
 
-import argparse
 import time
 from types import ModuleType
 from typing import Any
@@ -41,7 +40,7 @@ def model_of(ebm: ModuleType, name: str) -> Any:
 
 
 def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
+    options = common.parser(__doc__, needs_data=False)
     options.add_argument("--host", choices=common.HOSTS, default="numpyro")
     options.add_argument("--split", choices=["valid", "test"], default="test")
     options.add_argument("--temperatures", type=int, default=2000)
@@ -53,7 +52,7 @@ def main() -> None:
         ebm, epochs = common.host(args.host), MODELS[name][1 + common.HOSTS.index(args.host)]
         started = time.perf_counter()
         fitted = ebm.fit(model_of(ebm, name), train, num_epochs=epochs, seed=0, progress_bar=False)
-        params = {name: np.asarray(x) for name, x in fitted.params.items()}
+        params = common.plain(fitted.params)
         seconds, model = (
             time.perf_counter() - started,
             scorer.with_params(model_of(scorer, name), params),

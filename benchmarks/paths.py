@@ -11,12 +11,12 @@ import common
 import numpy as np
 
 import ebmppl
-import ebmppl.numpyro as ebm
 
 QUIET = {"progress_bar": False}
 
 
 def annealing(result: ebmppl.FitResult, rows: np.ndarray) -> Iterator[tuple[object, ...]]:
+    ebm = common.host("numpyro")
     for count, seeds in ((1000, 3), (10_000, 1)):
         for name, path in (("temperature", None), ("snapshots", result.snapshots)):
             options = {"num_temperatures": count, "path": path, **QUIET}
@@ -29,6 +29,7 @@ def annealing(result: ebmppl.FitResult, rows: np.ndarray) -> Iterator[tuple[obje
 
 
 def tempering(result: ebmppl.FitResult) -> Iterator[tuple[object, ...]]:
+    ebm = common.host("numpyro")
     gibbs = ebm.BlockGibbs(result.model)
     kernels: dict[str, tuple[Any, int, int]] = {
         "Gibbs": (gibbs, 128, 8000),
@@ -48,9 +49,8 @@ def tempering(result: ebmppl.FitResult) -> Iterator[tuple[object, ...]]:
 
 def main() -> None:
     warnings.simplefilter("always", ebmppl.EbmpplWarning)
-    images = ebmppl.datasets.load_mnist(
-        common.parser(__doc__).parse_args().data / "mnist.npz"
-    ).train
+    folder = common.parser(__doc__).parse_args().data
+    ebm, images = common.host("numpyro"), ebmppl.datasets.load_mnist(folder / "mnist.npz").train
     options = {"preprocess": ebm.binarize, "valid": images[-2000:], "num_snapshots": 12, **QUIET}
     result = ebm.fit(ebm.models.RBM(784, 500), images[:-2000], num_epochs=20, **options)
     names = "seconds", "valid_log_likelihood", "log_partition", "log_partition_stderr"

@@ -29,9 +29,9 @@ def rbms(params: Params, num_chains: int) -> Run:
     import torch
     from rbms.bernoulli_bernoulli.classes import BBRBM
 
-    rbm = BBRBM(*(torch.from_numpy(params[name]) for name in "Wbc"))
+    rbm = BBRBM(*(torch.tensor(params[name]) for name in "Wbc"))
     chains = rbm.init_chains(num_chains)
-    return lambda num_sweeps: rbm.sample_state(chains=chains, n_steps=num_sweeps)
+    return lambda count: rbm.sample_state(chains=chains, n_steps=count)["visible"].cpu()
 
 
 def learnergy(params: Params, num_chains: int) -> Run:
@@ -39,7 +39,7 @@ def learnergy(params: Params, num_chains: int) -> Run:
     from learnergy.models.bernoulli import RBM
 
     rbm = RBM(*params["W"].shape)
-    rbm.W.data, rbm.a.data, rbm.b.data = (torch.from_numpy(params[name]) for name in "Wbc")
+    rbm.W.data, rbm.a.data, rbm.b.data = (torch.tensor(params[name]) for name in "Wbc")
 
     def run(num_sweeps: int) -> None:
         rbm.steps = num_sweeps

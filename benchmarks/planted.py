@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import time
 
@@ -25,13 +24,13 @@ def row(host: str, name: str, seeds: list[int]) -> tuple[str, ...]:
     for seed in seeds:
         atoms, rows = planted(seed)
         model = getattr(ebm.models, name)(NUM_VISIBLE, NUM_ATOMS)
-        learned = np.asarray(ebm.fit(model, rows, seed=seed, progress_bar=False).params["D"])
+        learned = common.numpy(ebm.fit(model, rows, seed=seed, progress_bar=False).params["D"])
         shares.append(f"{(abs(atoms @ learned.T).max(1) >= 0.95).mean():.1%}")
     return name, host, ", ".join(shares), f"{(time.perf_counter() - started) / len(seeds):.0f}"
 
 
 def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
+    options = common.parser(__doc__, needs_data=False)
     options.add_argument("--seeds", type=int, nargs="*", default=[1, 2])
     seeds = options.parse_args().seeds
     runs = itertools.product(["SparseCoding", "SpikeSlabSparseCoding"], common.HOSTS)

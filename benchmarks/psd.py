@@ -31,7 +31,7 @@ def main() -> None:
 
     def row(name: str, guide: object) -> tuple[str, ...]:
         def features(images: np.ndarray) -> np.ndarray:
-            codes = np.asarray(ebm.encode(result.model, images, guide)["h"])
+            codes = common.numpy(ebm.encode(result.model, images, guide)["h"])
             return np.concatenate([codes.clip(min=0), (-codes).clip(min=0)], axis=1)
 
         classifier = LogisticRegression(max_iter=300).fit(features(train), labels)

@@ -50,7 +50,7 @@ def main() -> None:
     def row(name: str) -> tuple[object, ...]:
         (objective, epochs), started = table[name], time.perf_counter()
         fitted = ebm.fit(model, train, None, objective, None, epochs, seed=0, progress_bar=False)
-        params = {name: np.asarray(x) for name, x in fitted.params.items()}
+        params = common.plain(fitted.params)
         seconds, trained = time.perf_counter() - started, common.bound_rbm(scorer, params)
         settings = {"num_temperatures": args.temperatures, "progress_bar": False}
         found = scorer.log_likelihood(trained, held_out, **settings)

@@ -5,7 +5,6 @@ The settings were chosen on further patches from the training side of the pictur
 
 from __future__ import annotations
 
-import argparse
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -63,7 +62,7 @@ def learning(train: np.ndarray, hosts: list[str], with_sklearn: bool) -> Iterato
         first, second = result.history["seconds"]  # only the first epoch compiles
         yield (
             host,
-            np.asarray(result.params["D"]),
+            common.numpy(result.params["D"]),
             2 * (second - first),
             time.perf_counter() - started,
         )
@@ -90,7 +89,7 @@ def encoders(
         "PSD": stack.layers[0].guide,
     }
     runs = {
-        f"{host}: {name}": lambda _, guide=guide: np.asarray(ebm.encode(model, test, guide)["h"])
+        f"{host}: {name}": lambda _, guide=guide: common.numpy(ebm.encode(model, test, guide)["h"])
         for name, guide in guides.items()
     }
     network = ebm.unroll(stack)
@@ -100,11 +99,11 @@ def encoders(
         network = jax.jit(network.__call__)
     else:
         network.requires_grad_(False)
-    return runs | {f"{host}: PSD, unrolled": lambda _: np.asarray(network(test))}
+    return runs | {f"{host}: PSD, unrolled": lambda _: common.numpy(network(test))}
 
 
 def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
+    options = common.parser(__doc__, needs_data=False)
     options.add_argument("--hosts", nargs="*", default=common.HOSTS)
     options.add_argument("--quick", action="store_true", help="skip scikit-learn's learning")
     args = options.parse_args()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import multiprocessing
 import tempfile
 import threading
@@ -72,7 +71,7 @@ def table(folder: Path) -> Iterator[tuple[object, ...]]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    common.parser(__doc__, needs_data=False).parse_args()
     header = ["Host", "Data", "Rows", "`fit`, s", "`encode`, s", "`log_likelihood`, s", "Peak, MB"]
     with tempfile.TemporaryDirectory() as folder:
         common.print_table(header, table(Path(folder)))

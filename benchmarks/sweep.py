@@ -1,7 +1,8 @@
-"""Time one Gibbs sweep of a 784x500 RBM with 100 chains, beside its bare matmuls and its peers."""
+"""Time one Gibbs sweep of a 784x500 RBM beside its bare matmuls and its peers."""
 
 from __future__ import annotations
 
+import functools
 import tracemalloc
 from collections.abc import Callable
 from typing import Any
@@ -11,30 +12,31 @@ import numpy as np
 import peers
 from peers import Params, Run
 
-NUM_CHAINS = 100
 
-
-def jax_matmuls(params: Params) -> Run:
+def jax_matmuls(params: Params, num_chains: int) -> Run:
     import jax
+
+    times = functools.partial(jax.numpy.matmul, precision="highest")  # as the library's are
 
     @jax.jit
     def run(W: jax.Array, h: jax.Array, num_sweeps: int) -> jax.Array:
-        return jax.lax.fori_loop(0, num_sweeps, lambda _, h: (h @ W.T) @ W, h)
+        return jax.lax.fori_loop(0, num_sweeps, lambda _, h: times(times(h, W.T), W), h)
 
     # Scaled to a spectral norm of 1, so that repeating it neither overflows nor underflows.
     W = jax.numpy.asarray(params["W"] / np.linalg.norm(params["W"], 2))
-    h = jax.numpy.ones((NUM_CHAINS, W.shape[1]))
+    h = jax.numpy.ones((num_chains, W.shape[1]))
     return lambda num_sweeps: run(W, h, num_sweeps).block_until_ready()
 
 
-def torch_matmuls(params: Params) -> Run:
+def torch_matmuls(params: Params, num_chains: int) -> Run:
     import torch
 
-    W, h = torch.from_numpy(params["W"]), torch.ones(NUM_CHAINS, len(params["c"]))
+    W, h = torch.tensor(params["W"]), torch.ones(num_chains, len(params["c"]))
 
-    def run(num_sweeps: int) -> None:
+    def run(num_sweeps: int) -> float:
         for _ in range(num_sweeps):
-            (h @ W.T) @ W
+            field = (h @ W.T) @ W
+        return float(field[0, 0])  # which waits for a GPU
 
     return run
 
@@ -53,9 +55,9 @@ def hand_written(host: str, params: Params) -> Callable[..., None]:
     return ebm.with_params(rbm, params)
 
 
-def ours(host: str, model: Any, thinning: int) -> Run:
+def ours(host: str, model: Any, num_chains: int, thinning: int) -> Run:
     ebm = common.host(host)
-    return common.stepper(ebm, ebm.BlockGibbs(model), NUM_CHAINS, thinning)
+    return common.stepper(ebm, ebm.BlockGibbs(model), num_chains, thinning)
 
 
 def memory(run: Run, num_sweeps: int) -> tuple[str, str]:
@@ -72,8 +74,9 @@ def memory(run: Run, num_sweeps: int) -> tuple[str, str]:
 
 def main() -> None:
     options = common.parser(__doc__)
-    options.add_argument("--sweeps", type=int, default=1000)
-    options.add_argument("--rounds", type=int, default=7)
+    options.add_argument("--chains", type=int, default=100)
+    options.add_argument("--sweeps", type=int, default=600)
+    options.add_argument("--rounds", type=int, default=5)
     options.add_argument(
         "--peers", nargs="*", default=["scikit_learn", "rbms", "learnergy", "thrml"]
     )
@@ -83,16 +86,19 @@ def main() -> None:
     runs = {}
     for host, matmuls in zip(common.HOSTS, (jax_matmuls, torch_matmuls), strict=True):
         ready_made = common.bound_rbm(common.host(host), params)
-        runs[f"{host}: two bare matmuls"] = matmuls(params), args.sweeps
-        runs[f"{host}: run_chains"] = ours(host, ready_made, 1), args.sweeps
+        runs[f"{host}: two bare matmuls"] = matmuls(params, args.chains), args.sweeps
+        runs[f"{host}: every draw kept"] = ours(host, ready_made, args.chains, 1), args.sweeps
         runs[f"{host}: the same, hand-written"] = (
-            ours(host, hand_written(host, params), 1),
+            ours(host, hand_written(host, params), args.chains, 1),
             args.sweeps,
         )
-        runs[f"{host}: thinning=10"] = ours(host, ready_made, 10), args.sweeps
+        runs[f"{host}: every tenth draw kept"] = (
+            ours(host, ready_made, args.chains, 10),
+            args.sweeps,
+        )
     for name in args.peers:
         num_sweeps = max(1, args.sweeps // (50 if name == "thrml" else 2))
-        runs[name] = getattr(peers, name)(params, NUM_CHAINS), num_sweeps
+        runs[name] = getattr(peers, name)(params, args.chains), num_sweeps
 
     times = common.milliseconds(runs, args.rounds)
     best_peer = min((times[name] for name in args.peers), default=np.nan)
@@ -105,7 +111,7 @@ def main() -> None:
     common.print_table(
         ["Work", "ms a sweep", "Over its matmuls", "Speed over the best peer"], map(row, times)
     )
-    stored = [name for name in runs if name.endswith(("run_chains", "thinning=10"))]
+    stored = [name for name in runs if name.endswith("draw kept")]
     common.print_table(
         ["Work", "MB returned", "MB at the peak"], ((name, *memory(*runs[name])) for name in stored)
     )

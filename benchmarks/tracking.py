@@ -30,7 +30,7 @@ def train(host: str, name: str, tracking: float, folder: Path) -> tuple[float, d
         progress_bar=False,
     )
     seconds = time.perf_counter() - started
-    return seconds, result.history, [{n: np.asarray(x) for n, x in p.items()} for p in stages]
+    return seconds, result.history, [common.plain(p) for p in stages]
 
 
 def main() -> None:

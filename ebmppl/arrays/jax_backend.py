@@ -153,8 +153,8 @@ def affine(x: Array, matrix: Array, bias: Array) -> Array:
     return x @ matrix + bias
 
 
-def active_rows(matrix: Array) -> None:
-    """XLA has no such kernel, and calling out of a compiled loop costs more than one saves."""
+def flip_products(matrix: Array) -> None:
+    """XLA has no such kernel, and a compiled loop keeps nothing between its calls."""
 
 
 def convolve(x: Array, filters: Array, stride: int, transposed: bool) -> Array:

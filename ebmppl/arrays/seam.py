@@ -76,8 +76,8 @@ class Backend(Protocol):
     def affine(self, x: Array, matrix: Array, bias: Array) -> Array:
         """x @ matrix + bias."""
 
-    def active_rows(self, matrix: Array) -> Shortcut | None:
-        """A faster way, if any, to multiply rows that are mostly zeros by a constant matrix."""
+    def flip_products(self, matrix: Array) -> Shortcut | None:
+        """A faster way, if any, to multiply a constant matrix by states that change little."""
 
     def convolve(self, x: Array, filters: Array, stride: int, transposed: bool) -> Array:
         """Correlate (rows, channels, height, width) with (filters, channels, height, width).

@@ -15,7 +15,6 @@ import torch.utils.checkpoint
 
 from ebmppl.arrays import torch_graphs
 from ebmppl.arrays.seam import Array, F, Key, Shape, T
-from ebmppl.arrays.torch_active_rows import active_rows as active_rows
 from ebmppl.arrays.torch_devices import averaged as averaged
 from ebmppl.arrays.torch_devices import device_of as device_of
 from ebmppl.arrays.torch_devices import exchange as exchange
@@ -24,6 +23,7 @@ from ebmppl.arrays.torch_devices import on_device as on_device
 from ebmppl.arrays.torch_devices import placed as placed
 from ebmppl.arrays.torch_devices import precisely as precisely
 from ebmppl.arrays.torch_devices import workers as workers
+from ebmppl.arrays.torch_flips import flip_products as flip_products
 from ebmppl.arrays.tree import tree_leaves, tree_map
 
 xp: Any = array_api_compat.torch

@@ -220,7 +220,7 @@ class Target:
         """The same target, ready for the many products that sampling takes with its weights."""
 
         def readied(c: Coupling) -> Coupling:
-            shortcut = self.ops.active_rows(c.weight) if c.pattern is None else None
+            shortcut = self.ops.flip_products(c.weight) if c.pattern is None else None
             return c if shortcut is None else replace(c, shortcut=shortcut)
 
         return replace(self, couplings=tuple(map(readied, self.couplings)))

@@ -45,7 +45,7 @@ class ContrastiveDivergence(Contrastive):
 
     def chains_from(self, key: Key, batch: Batch, hidden: Values) -> Values:
         """The ends of chains on the model's core, which start from the rows and these draws."""
-        (start_key, key), core = backend(key).split(key), detached(batch.core).for_many_sweeps()
+        (start_key, key), core = backend(key).split(key), detached(batch.core)
         given = {name: x for name, x in (batch.visible | hidden).items() if name in core.names}
         chains = start(start_key, core, self.kernel, batch.rows, detached(given))
         return advance(key, core, self.kernel, chains, self.num_steps, tune=False)[1].values

@@ -45,7 +45,7 @@ class PersistentCD(Contrastive):
         return compiled_start(key, core, self.kernel, (self.num_chains,), given, data)
 
     def negative_phase(self, key: Key, batch: Batch, phase: Phase, state: Any) -> tuple[Array, Any]:
-        core = detached(batch.core).for_many_sweeps()
+        core = detached(batch.core)
         _, state = advance(key, core, self.kernel, state, self.num_steps, tune=True)
         return self._from_chains(batch, phase, state.values), state
 

@@ -86,7 +86,7 @@ def estimate_log_mass(
     def route(key: Key, target: Target) -> Route:
         if path:
             return Polyline.through([*path, target])
-        return Geometric(reference(key, target), target.for_many_sweeps())
+        return Geometric(reference(key, target), target)
 
     betas = np.linspace(0, 1, settings.num_temperatures)
     if settings.method == "raise":

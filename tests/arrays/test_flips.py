@@ -1,4 +1,4 @@
-"""On torch, large layers that are mostly off are multiplied by adding rows of the weight."""
+"""On torch, the fields of large layers are updated from the units that flip."""
 
 import importlib
 
@@ -23,10 +23,11 @@ KERNELS = {
 
 @pytest.fixture
 def module(on_pyro, monkeypatch):
-    module = importlib.import_module("ebmppl.arrays.torch_active_rows")
-    if module.active_rows(on_pyro.array(WIDE.weights["v", "h"])) is None:
+    module = importlib.import_module("ebmppl.arrays.torch_flips")
+    if module.flip_products(on_pyro.array(WIDE.weights["v", "h"])) is None:
         pytest.skip("torch has no fast kernel for this processor")
     monkeypatch.setattr(module, "_MIN_WORK", 0)
+    monkeypatch.setattr(module, "_MAX_INDICES", 2000)  # so that the strips come in several parts
     return module
 
 
@@ -36,7 +37,7 @@ def with_and_without(module, monkeypatch, work):
         module.torch, "embedding_bag", lambda *a, **k: calls.append(1) or bag(*a, **k)
     )
     quick, count = work(), len(calls)
-    monkeypatch.setattr(module, "_MAX_DENSITY", -1)
+    monkeypatch.setattr(module, "_MAX_FLIPPED", -1)
     dense = work()
     assert 0 < count == len(calls)
     return quick, dense
@@ -58,12 +59,13 @@ def test_the_draws_are_the_dense_ones_and_the_log_density_never_drifts(
     assert_close(quick.sample_stats["lp"], WIDE.log_density(values), 1e-3)
 
 
-def test_training_follows_the_weights_as_they_move(on_pyro, module, monkeypatch):
-    ebm, data = on_pyro.ebm, np.random.default_rng(1).random((40, 330)) < 0.1
-    model = zoo.model(on_pyro, WIDE)
-    options = {"optimizer": on_pyro.sgd(0.05), "num_epochs": 1, "batch_size": 10, "seed": 0}
-    options |= {"objective": ebm.PersistentCD(ebm.BlockGibbs(model), 10), "progress_bar": False}
-    quick, dense = with_and_without(
-        module, monkeypatch, lambda: ebm.fit(model, data, **options).params["W_vh"]
-    )
-    assert_close(quick, np.asarray(dense))
+def test_any_series_of_calls_gives_the_dense_products_or_none(on_pyro, module):
+    rng, W = np.random.default_rng(2), on_pyro.array(WIDE.weights["v", "h"])
+    times, spins = module.flip_products(W), rng.choice([-1.0, 1.0], (2, 3, 210))
+    for share in [0.1] * 300 + [0, 1, 0.1]:
+        spins *= np.where(rng.random(spins.shape) < share, -1, 1)
+        assert_close(times(on_pyro.array(spins), W, True), spins @ WIDE.weights["v", "h"].T, 2e-5)
+    assert times(on_pyro.array(spins / 2), W, True) is None
+    assert times(on_pyro.array(spins).requires_grad_(), W, True) is None
+    assert times(on_pyro.array(spins), W + 1, True) is None
+    assert module.flip_products(1e4 * W) is None
