@@ -1,4 +1,4 @@
-"""Declare, train, score, sample and diagnose an RBM on NumPyro."""
+"""Declare and train an RBM on NumPyro, and sample it by two kernels."""
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,10 @@ def rbm(v: jax.Array | None = None) -> None:
         ebm.couple("vh", v, W, h)
 
 
-digits = ebmppl.datasets.load_digits()
-model = ebm.fit(rbm, digits.train, preprocess=ebm.binarize, num_epochs=50).model
-print(ebm.log_likelihood(model, ebm.binarize(0, digits.test)))
-draws = ebm.run_chains(ebm.BlockGibbs(model), num_chains=20, num_samples=5000, thinning=10)
-print(ebmppl.diagnose(draws))
+digits = ebmppl.datasets.load_digits().train > 0.4
+model = ebm.fit(rbm, digits, num_epochs=400).model
+gibbs = ebm.BlockGibbs(model)
+for kernel in (gibbs, ebm.ParallelTempering(gibbs)):
+    draws = ebm.run_chains(kernel, num_chains=16, num_samples=5000, thinning=10)
+    print(ebmppl.diagnose(draws))  # "do not trust these draws", and then "no problems found"
+ebmppl.plots.chains(draws, num_chains=6).savefig("chains.png")

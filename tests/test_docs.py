@@ -11,13 +11,22 @@ import pytest
 import ebmppl
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def code_of(page):
-    return "\n".join(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+def code_of(page, host="numpyro"):
+    """Where the hosts stand side by side, NumPyro is on the left."""
+    row = r"<tr><td.*?>(.*?)</td><td.*?>(.*?)</td></tr>"
+    text = re.sub(row, r"\1" if host == "numpyro" else r"\2", page.read_text(), flags=re.DOTALL)
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+
+
+SCRIPTS = {
+    f"{page.stem}{'-pyro' * (host == 'pyro')}": code
+    for page in PAGES[1:]
+    for host in ("numpyro", "pyro")
+    if (code := code_of(page, host)) and (host == "numpyro" or code != code_of(page))
+}
 
 
 def run_example(monkeypatch, name, *args):
@@ -25,14 +34,14 @@ def run_example(monkeypatch, name, *args):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES[1:] if code_of(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", SCRIPTS)
 def test_the_code_on_a_page_runs_without_a_warning(
     on_numpyro, on_pyro, page, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        exec(compile(code_of(page), str(page), "exec"), {"__name__": "page"})
+        exec(compile(SCRIPTS[page], page, "exec"), {"__name__": "page"})
     assert not [w for w in caught if w.category is ebmppl.EbmpplWarning]
 
 
@@ -42,10 +51,14 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_readme_shows_the_quickstart_and_it_runs(on_numpyro, monkeypatch, capsys):
+def test_the_readme_shows_the_quickstart_and_it_runs(on_numpyro, monkeypatch, capsys, tmp_path):
     assert code_of(PAGES[0]) in (ROOT / "examples" / "quickstart.py").read_text()
+    monkeypatch.chdir(tmp_path)
     run_example(monkeypatch, "quickstart.py")
-    assert re.search(r"exact\)\n.*no problems found", capsys.readouterr().out)
+    gibbs, tempered = capsys.readouterr().out.split("16 chains")[1:]
+    assert "no problems found" in tempered
+    assert "no problems found" not in gibbs
+    assert {path.name for path in tmp_path.iterdir()} == {"chains.png"}
 
 
 def test_the_demo_prints_its_figures_and_saves_its_pictures(ppl, monkeypatch, capsys, tmp_path):

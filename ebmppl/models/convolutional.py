@@ -112,7 +112,7 @@ class ConvolutionalDBN(Hosted, Stackable):
     Sites: "v", "h1", "h2" and so on. Params: "b", and "W1", "c1", "W2", "c2" and so on.
 
     Args:
-        layers: `ConvolutionalRBM`s from the bottom up. Each one's images are the pooled maps below.
+        layers: each a `ConvolutionalRBM`, from the bottom up. Its images are the pooled maps below.
     """
 
     layers: Sequence[Any]
