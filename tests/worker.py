@@ -71,6 +71,10 @@ def results(ppl, folder, rank):
         ebm.fit(ebm.models.RBM(4, 3), DATA[rank::2][:100], **QUIET, **shared)
     except ValueError as error:
         yield "shards", str(error)
+    try:
+        ebm.run_chains(ebm.BlockGibbs(ebm.models.Ising(3, 0.1 + rank)), **QUIET, **shared)
+    except ValueError as error:
+        yield "models", str(error)
 
 
 if __name__ == "__main__":

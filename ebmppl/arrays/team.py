@@ -35,12 +35,11 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, count: int, what: str, minimum: int = 1) -> slice:
+    def share(self, count: int, what: str) -> slice:
         """This worker's part of `count` things."""
-        if count < minimum * self.size:
+        if count < self.size:
             raise ValueError(
-                f"{what} is {count}, but {self.size} workers need at least {minimum * self.size} "
-                "to share. Raise it."
+                f"{what} is {count}, but {self.size} workers need at least one each. Raise it."
             )
         return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 

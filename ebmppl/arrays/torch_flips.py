@@ -25,7 +25,11 @@ _MAX_AGE, _MAX_WEIGHT = 50, 30
 
 
 def flip_products(matrix: Array) -> FlipProducts | None:
-    is_fit = matrix.ndim == 2 and matrix.numel() >= _MIN_ENTRIES and not matrix.requires_grad
+    is_fit = (
+        matrix.ndim == 2
+        and matrix.numel() >= _MIN_ENTRIES
+        and not (matrix.requires_grad or matrix.is_inference())
+    )
     has_kernel = matrix.dtype == torch.float32 and "AVX" in torch.backends.cpu.get_cpu_capability()
     if is_fit and has_kernel and matrix.is_cpu and matrix.abs().max() <= _MAX_WEIGHT:
         return FlipProducts(matrix)
@@ -42,14 +46,15 @@ class FlipProducts:
     """`seam.Shortcut`. It is right for any series of calls, and quick if each is like the last."""
 
     def __init__(self, matrix: Array) -> None:
-        self._matrix = matrix
+        self._matrix, self._version = matrix, matrix._version
         self._last: dict[tuple[bool, Shape], _Last] = {}
         self._strips: dict[bool, Array] = {}
 
     def __call__(self, x: Array, matrix: Array, transposed: bool) -> Array | None:
         work = x.numel() // x.shape[-1] * matrix.numel()
         is_worthwhile = work >= _MIN_WORK * torch.get_num_threads() and x.numel() < 2**30
-        if matrix is not self._matrix or not is_worthwhile or (states := _states(x)) is None:
+        is_same = matrix is self._matrix and matrix._version == self._version
+        if not (is_same and is_worthwhile) or (states := _states(x)) is None:
             return None
         last = self._last.get(key := (transposed, states.shape))
         if last is None or (new := self._updated(last, states, transposed)) is None:

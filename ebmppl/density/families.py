@@ -16,6 +16,8 @@ import numpy as np
 from ebmppl.arrays import Array, Key, Shape, backend
 
 HALF_LOG_TWO_PI = float(0.5 * np.log(2 * np.pi))
+NEVER = -1e9
+"""For a one-hot unit that is never on. It is only ever multiplied by 0, or exponentiated."""
 
 
 class Natural(NamedTuple):

@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, backend, tree_map
-from ebmppl.density.families import HALF_LOG_TWO_PI, Gamma, Moments, Natural, Normal, SpikeAndSlab
+from ebmppl.density.families import (
+    HALF_LOG_TWO_PI,
+    NEVER,
+    Gamma,
+    Moments,
+    Natural,
+    Normal,
+    OneHot,
+    SpikeAndSlab,
+)
 from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 
@@ -38,7 +47,10 @@ def spread(layer: Layer, scale: float) -> Layer:
 
 
 def broadened(layer: Layer, scale: float) -> Layer:
-    """A discrete layer made uniform, or a continuous one made proper."""
+    """A discrete layer made uniform over its possible states, or a continuous one made proper."""
+    if isinstance(layer.family, OneHot):
+        linear, xp = layer.natural.linear, backend(layer.natural.linear).xp
+        return layer.with_linear(xp.where(linear < NEVER / 2, NEVER, xp.zeros_like(linear)))
     return spread(layer, scale) if layer.family.states is None else _blanked(layer)
 
 

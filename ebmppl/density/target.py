@@ -216,6 +216,10 @@ class Target:
         )
         return Target(take(1, self.layers), couplings, take(0, self.offset), None, links)
 
+    def broadcast(self, rows: Shape) -> Target:
+        """With a row axis, even where no term has one."""
+        return replace(self, offset=self.ops.xp.broadcast_to(self.offset, rows))
+
     def for_many_sweeps(self) -> Target:
         """The same target, ready for the many products that sampling takes with its weights."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from ebmppl.arrays import Array, Key, backend, compiled
 from ebmppl.density.batch import Batch
 from ebmppl.density.path import own_reference
 from ebmppl.density.routes import Geometric
-from ebmppl.density.target import Target
 from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
 from ebmppl.partition.methods import Settings, annealed, summarized
@@ -30,17 +28,12 @@ def annealed_bound(batches: Iterable[Batch], settings: Settings) -> Estimate:
     The weights are unbiased, so the log of their mean is too low on average.
     """
     first = next(batches := iter(batches))
-    blocks = (_with_rows(batch) for batch in itertools.chain([first], batches))
+    blocks = (x.posterior.broadcast(x.rows) for x in itertools.chain([first], batches))
     betas = np.linspace(0, 1, settings.num_temperatures) ** _LADDER_POWER
     values, stderrs, _ = annealed(
         blocks, settings, lambda key, x: Geometric(own_reference(x), x), betas
     )
     return summarized(values, stderrs, "ais", first.model.offset, is_bound=True)
-
-
-def _with_rows(batch: Batch) -> Target:
-    posterior = batch.posterior
-    return replace(posterior, offset=posterior.ops.xp.broadcast_to(posterior.offset, batch.rows))
 
 
 def guided_bound(batches: Iterable[Batch], guide: Guided, settings: Settings) -> Estimate:

@@ -108,6 +108,8 @@ def described(name: str, settings: Any) -> dict[str, Any]:
     """The kind of an object and its plain fields, all the way down, by names like "guide.alpha"."""
     if settings is None or isinstance(settings, bool | int | float | str):
         return {name: settings}
+    if isinstance(settings, tuple) and all(isinstance(x, float | int) for x in settings):
+        return {name: list(settings)}
     found = {name: type(settings).__name__}
     for field in dataclasses.fields(settings) if dataclasses.is_dataclass(settings) else ():
         found |= described(f"{name}.{field.name}", getattr(settings, field.name))

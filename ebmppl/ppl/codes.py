@@ -185,8 +185,12 @@ def _gap(batch: Batch, guide: Guided, iterative: Guided) -> tuple[Array, Array |
     return posterior.log_density(best) - posterior.log_density(guess.means), is_unsettled
 
 
+def count_rows(host: Host, flags: list[Array | None]) -> int:
+    return sum(int(host.ops.to_numpy(block).sum()) for block in flags if block is not None)
+
+
 def warn_if_unsettled(host: Host, blocks: list[Array | None]) -> None:
-    if count := sum(int(host.ops.to_numpy(block).sum()) for block in blocks if block is not None):
+    if count := count_rows(host, blocks):
         warn(
             f"The codes of {count} rows had not converged when the guide ran out of steps. Give it "
             "a larger max_steps, or a larger tolerance."

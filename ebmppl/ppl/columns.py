@@ -19,6 +19,15 @@ class LabelledParams(dict[str, Any]):
         super().__init__(params)
         self.columns = dict(columns)
 
+    def copy(self) -> LabelledParams:
+        return LabelledParams(self, self.columns)
+
+    def __or__(self, other: Any) -> Any:
+        return LabelledParams({**self, **other}, self.columns | labels_of(other))
+
+    def __ror__(self, other: Any) -> Any:
+        return LabelledParams({**other, **self}, self.columns)
+
 
 def labelled(params: Mapping[str, Any], columns: Mapping[str, Names]) -> dict[str, Any]:
     return LabelledParams(params, columns) if columns else dict(params)

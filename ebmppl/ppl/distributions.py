@@ -1,4 +1,4 @@
-"""What the hosts' versions of our continuous and linear distributions share."""
+"""What the hosts' versions of our distributions share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ebmppl.arrays import Array, Backend, Key, Shape, backend
+from ebmppl.arrays import Array, Backend, Key, Shape, backend, detached
 from ebmppl.density import families, priors
 from ebmppl.density.links import driven
 from ebmppl.errors import check_count
@@ -42,6 +42,67 @@ class Portable:
             raise ValueError(
                 f"The shapes in {type(self).__name__} don't broadcast: {found}."
             ) from None
+
+
+class _Listed:
+    """The mathematics of a discrete distribution, whose host keeps `logits` at their full shape."""
+
+    logits: Array
+    family: Any
+    batch_shape: Any
+    event_shape: Any
+
+    def enumerate_support(self, expand: bool = True) -> Array:
+        ops, count = backend(self.logits), len(self.family.states)
+        states = ops.asarray(self.family.states, self.logits)
+        states = states.reshape((count, *(1,) * len(self.batch_shape), *self.event_shape))
+        return ops.xp.broadcast_to(states, (count, *self.logits.shape)) if expand else states
+
+
+class Spin(_Listed):
+    """−1 or +1, with P(+1) = sigmoid(logits)."""
+
+    family = families.Spin()
+
+    @property
+    def mean(self) -> Array:
+        return backend(self.logits).xp.tanh(self.logits / 2)
+
+    @property
+    def variance(self) -> Array:
+        return 1 - self.mean**2
+
+    def _draw(self, key: Key, shape: Shape) -> Array:
+        return self.family.sample(key, families.Natural(detached(self.logits) / 2), shape)
+
+    def _log_prob(self, value: Array) -> Array:
+        return -backend(self.logits).softplus(-self.logits * value)
+
+
+class OneHot(_Listed):
+    """A vector with one unit on, chosen by softmax(logits) over the last axis.
+
+    `allow_off` adds the all-zero vector as a further state, whose logit is 0.
+    """
+
+    @property
+    def allow_off(self) -> bool:
+        return self.family.allow_off
+
+    @property
+    def mean(self) -> Array:
+        normalizer = self.family.log_normalizer(families.Natural(self.logits))
+        return backend(self.logits).xp.exp(self.logits - normalizer)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * (1 - self.mean)
+
+    def _draw(self, key: Key, shape: Shape) -> Array:
+        return self.family.sample(key, families.Natural(detached(self.logits)), shape)
+
+    def _log_prob(self, value: Array) -> Array:
+        return self.family.log_prob(self.logits, value)
 
 
 class SpikeAndSlab(Portable):

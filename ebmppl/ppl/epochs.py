@@ -152,6 +152,7 @@ class Run:
         """The parameters to keep, and their step."""
         history, (step, params) = self.history, self._keeper.final(self.step, self.params)
         history.warn_of_lost_track()
+        self._training.check_gaps(params)
         if self.step >= _STEPS_TO_COME_ALIVE and self._training.start.learned:
             history.warn_of_dead_layers()
         score = history.figures[history.headline][step // self._batches.per_epoch - 1]

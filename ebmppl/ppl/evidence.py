@@ -29,7 +29,9 @@ class Evidence:
     """For a model that should have been trained by now. Raises at once if any row is unfit."""
 
     def __init__(self, reader: Reader, data: Any) -> None:
-        self.reader, self.dataset = reader, in_the_models_order(reader, open_data(data))
+        source = open_data(data)
+        self.reader, self.dataset = reader, in_the_models_order(reader, source)
+        self.given_columns = source.columns
         if not self.dataset.is_steady:
             raise ValueError(
                 "data gives other rows on each pass, as a DataLoader with shuffle=True does, so "
@@ -52,6 +54,13 @@ class Evidence:
     def with_blocks(self) -> Iterator[tuple[Any, Declaration]]:
         for first_row, block in self.dataset.blocks(self._block_rows):
             yield block, self._read(block) if first_row else self.first
+
+    def sample(self) -> Declaration:
+        """One block of rows, evenly spaced, since data are often sorted."""
+        if len(self.dataset) <= self._block_rows:
+            return self.first
+        places = np.arange(self._block_rows) * len(self.dataset) // self._block_rows
+        return self._read(self.dataset[places])
 
     def check_room(self, values_per_row: int, what: str) -> None:
         """For a result, which is held twice as its blocks are joined."""

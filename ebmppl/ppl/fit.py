@@ -51,7 +51,8 @@ class FitResult:
             suit the model, in nats per row on up to 500 training rows; with `valid`, each also has
             a "valid_" twin. They are "log_likelihood" if that is cheap to compute exactly, and
             "pseudo_log_likelihood" for an undirected model. With a guide, they are "elbo", or
-            "log_joint" at a point guide's codes, or "reconstruction" if log Z is unknown. With
+            "log_joint" at a point guide's codes. If log Z is unknown, a guide or gaps that are
+            summed out give "reconstruction", or else "log_mass", which lacks log Z. With
             persistent chains, "chain_autocorrelation" is near 0 while they mix, and near 1 once
             they are stuck; it is NaN for the first 200 updates. Where hidden layers are coupled,
             "dead_units_" and a site's name counts its units whose means hardly vary over the rows.
@@ -104,10 +105,11 @@ def fit(
 ) -> FitResult:
     """Learn a model's params from data, starting from their declared or bound values.
 
-    Each epoch uses every row once, in a fresh order. A visible bias that is a param of all zeros
-    is first set from the data's means. Until late in the run, the atoms of a `unit_norm` dictionary
-    that were idle for an epoch start again from ill-explained rows. Pyro's global param store is
-    neither read nor changed.
+    Each epoch uses every row once, in a fresh order; an iterable's rows are shuffled only within up
+    to 100 batches, so don't sort them. A visible bias that is a param of all zeros is first set
+    from the data's means. Until late in the run, the atoms of a `unit_norm` dictionary that were
+    idle for an epoch start again from ill-explained rows. No value is taken from Pyro's global
+    param store, or left there.
 
     Args:
         model: a model function.
@@ -174,7 +176,7 @@ def fit(
     source, columns = arranged(reader, source, each_batch)
     rng = host.ops.numpy_generator(order_key)
     batches = Batches(source, min(batch_size, len(source)), rng, team)
-    valid = held_out(valid_key, valid, valid_weights, source, preprocess)
+    valid = held_out(valid_key, reader, valid, valid_weights, source, preprocess)
     start = prepare(start_key, reader, source, each_batch, rng, valid, columns)
     guide = guide or default_guide(model, start, objective)
     if not center or (objective is not None and objective._centers_itself):
@@ -208,8 +210,8 @@ def fit(
         own = {name: x for name, x in params.items() if name not in encoder}
         bound = with_params(host, model, labelled(own, start.columns))
         trained = None if guide is None else guide._rebound(bound, guide._weights(params))
-        params, snapshots = labelled(params, start.columns), keeper.snapshots(step)
-        return FitResult(params, history.as_arrays(), bound, trained, snapshots)
+        params, *snapshots = (labelled(x, start.columns) for x in (params, *keeper.snapshots(step)))
+        return FitResult(params, history.as_arrays(), bound, trained, tuple(snapshots))
 
     settings = {
         "params": {n: [tuple(x.shape) for x in tree_leaves(p)] for n, p in start.params.items()},
@@ -217,7 +219,7 @@ def fit(
         "precision": 8 * batch.model.offset.dtype.itemsize,
         **described("objective", rule),
         **described("guide", inference),
-        "optimizer": learning_rate if optimizer is None else type(optimizer).__name__,
+        "optimizer": learning_rate if optimizer is None else _kind(optimizer),
         "centered biases": start.biases,
         "rows": [len(rows) for rows in (source, *scored.values())],
         "weights": checksum([source.weights, valid and valid.weights]),
@@ -268,6 +270,11 @@ def _checked_optimizer(host: Host, optimizer: Any, learning_rate: Any) -> Optimi
                 "too. Set the step size in that optimizer."
             )
     return None if optimizer is None else host.optimizer(optimizer)
+
+
+def _kind(optimizer: Any) -> str:
+    """All of Pyro's are of one class, around one of torch's."""
+    return getattr(optimizer, "pt_optim_constructor", type(optimizer)).__name__
 
 
 def _chain_watch(rule: Objective) -> ChainWatch | None:

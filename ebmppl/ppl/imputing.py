@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from ebmppl.errors import check_count, warn
 from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.posteriors.averages import guided_means, sampled_means
 from ebmppl.posteriors.base import Codes, Guided
-from ebmppl.ppl.codes import evidence_for, warn_if_unsettled
-from ebmppl.ppl.columns import names_of, order_for
-from ebmppl.ppl.data import Argument, arguments, as_call, as_numpy, with_arguments
+from ebmppl.ppl.codes import count_rows, evidence_for, warn_if_unsettled
+from ebmppl.ppl.columns import order_for
+from ebmppl.ppl.data import arguments, as_call, as_numpy, with_arguments
 from ebmppl.ppl.evidence import Evidence
 from ebmppl.ppl.guide import Guide
 from ebmppl.ppl.guides import is_cheap_to_sum
@@ -138,24 +139,20 @@ def _filled(evidence: Evidence, block: Any, rows: Values) -> Any:
 
 
 def _as_given(evidence: Evidence, data: Any, filled: Any) -> Any:
-    """Tables get back their index, their own order of columns, and all their digits."""
-    arrays = arguments(as_call(filled))
-
-    def table(argument: Argument, frame: Any) -> Any:
-        values = evidence.reader.host.ops.to_numpy(arrays[argument])
-        if names := names_of(frame):
-            values = values[:, order_for(names, evidence.dataset.columns[argument], "data")]
-        seen = as_numpy(frame, "data")
-        return type(frame)(np.where(np.isnan(seen), values, seen), frame.index, frame.columns)
-
-    given = arguments(as_call(data))
-    frames = {k: x for k, x in given.items() if hasattr(x, "iloc") and x.ndim == 2}
-    return with_arguments(filled, {k: table(k, frame) for k, frame in frames.items()})
+    """Columns get back their own order, and tables their index and all their digits."""
+    ops, arrays = evidence.reader.host.ops, arguments(as_call(filled))
+    for k, names in evidence.given_columns.items():
+        arrays[k] = ops.take(arrays[k], order_for(names, evidence.dataset.columns[k], "data"))
+    for k, x in arguments(as_call(dict(data) if isinstance(data, Mapping) else data)).items():
+        if hasattr(x, "iloc") and x.ndim == 2:
+            seen = as_numpy(x, "data")
+            values = np.where(np.isnan(seen), ops.to_numpy(arrays[k]), seen)
+            arrays[k] = type(x)(values, x.index, x.columns)
+    return with_arguments(filled, arrays)
 
 
 def _warn_if_unmixed(host: Host, blocks: list[Array | None], num_rows: int) -> None:
-    count = sum(int(host.ops.to_numpy(x).sum()) for x in blocks if x is not None)
-    if count > _MAX_UNMIXED * num_rows:
+    if (count := count_rows(host, blocks)) > _MAX_UNMIXED * num_rows:
         warn(
             f"The chains of {count} of the {num_rows} rows disagree about their gaps, so those "
             "means are unreliable. Raise num_samples, or give a tempered kernel."

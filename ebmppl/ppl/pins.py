@@ -8,13 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from ebmppl.arrays import Array, backend
-from ebmppl.density.families import OneHot
+from ebmppl.density.families import NEVER, OneHot
 from ebmppl.density.terms import Layer
 from ebmppl.ppl import site_terms
 from ebmppl.ppl.recording import Recording, Site
-
-_NEVER = -1e9
-"""For a one-hot unit that is never on. It is only ever multiplied by 0, or exponentiated."""
 
 
 def pinned_sites(recording: Recording) -> set[str]:
@@ -48,7 +45,7 @@ def made_finite(site: Site, like: Array) -> Site:
     ops = backend(like)
     bias = ops.asarray(declared.bias, like)
     if isinstance(declared.family, OneHot):
-        bias = ops.xp.where(bias == -math.inf, _NEVER, bias)
+        bias = ops.xp.where(bias == -math.inf, NEVER, bias)
     else:
         bias = ops.xp.where(ops.xp.isinf(bias), 0.0, bias)
     return replace(site, about=replace(site.about, declared=declared._replace(bias=bias)))

@@ -7,6 +7,8 @@ import inspect
 from contextlib import suppress
 from typing import Any, cast
 
+import numpy as np
+
 from ebmppl.arrays import Team, tree_leaves
 from ebmppl.arrays.seam import F
 from ebmppl.ppl.assembly import Declaration
@@ -42,6 +44,11 @@ def check_same_model(team: Team, declaration: Declaration, **settings: Any) -> N
             checksum([ops.to_numpy(ops.asarray(x)) for x in tree_leaves(part)]) for part in arrays
         )
         team.check_same(params=params, data=data, **settings)
+        # Clamps and fixed weights show only here. These are computed, so they may round apart.
+        own = [ops.to_numpy(ops.asarray(x)) for x in tree_leaves(declaration.target)]
+        team.check_same(shapes=[x.shape for x in own])
+        pairs = zip(own, team.agreed(own), strict=True)
+        team.check_same(model=all(np.allclose(*pair, 1e-3, 1e-3, equal_nan=True) for pair in pairs))
 
 
 def _device_of(host: Host, model: Any) -> Any:

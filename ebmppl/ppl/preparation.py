@@ -37,8 +37,6 @@ class Start:
     biases: dict[str, str]
     """For each layer whose bias is itself a param, that param's name."""
     visible_means: Values
-    valid: Dataset | None
-    """All of it, preprocessed."""
     columns: dict[str, Names]
 
     @property
@@ -93,15 +91,21 @@ def prepare(
     means = {name: ops.asarray(m.mean, declaration.target.offset) for name, m in moments.items()}
     params |= _biases_from_data(declaration, biases, moments)
     declaration = read_rows(reader, probe.arrays, params)
-    return Start(params, probe, declaration, biases, means, valid, recording.columns | columns)
+    return Start(params, probe, declaration, biases, means, recording.columns | columns)
 
 
 def held_out(
-    key: Key, valid: Any, weights: Any, source: Source, preprocess: Preprocess | None
+    key: Key,
+    reader: Reader,
+    valid: Any,
+    weights: Any,
+    source: Source,
+    preprocess: Preprocess | None,
 ) -> Dataset | None:
     if valid is None:
         return None
     opened = open_data(valid, "valid", weights).in_order(source.columns, "valid")
+    opened = arranged(reader, opened, preprocess)[0]
     return replace(preprocessed(key, opened[:], preprocess), weights=opened.weights)
 
 

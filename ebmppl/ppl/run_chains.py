@@ -18,6 +18,7 @@ from ebmppl.errors import check_count
 from ebmppl.kernels.base import compiled_first_values
 from ebmppl.kernels.collect import Schedule, collect
 from ebmppl.ppl.assembly import Declaration
+from ebmppl.ppl.checkpoints import described
 from ebmppl.ppl.host import Host, make_key
 from ebmppl.ppl.limits import check_room
 from ebmppl.ppl.placement import check_same_model, on_its_device
@@ -91,7 +92,9 @@ def run_chains(
     check_free_sites("sites", sites, declaration)
     if not sites:
         raise ValueError("sites is empty, so nothing would be kept. Name at least one site.")
-    check_same_model(team, declaration, numbers=(num_chains, num_samples, thinning), sites=sites)
+    counts = num_chains, num_starts, num_warmup, num_samples, thinning
+    alike = {"numbers": counts, "sites": sites, "kernel": described("kernel", kernel._kernel)}
+    check_same_model(team, declaration, **alike)
     _check_room(declaration, sites, num_chains, schedule.num_draws)
     given = flat_start(init_values, declaration, (num_starts,))
     if num_starts < num_chains:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,11 +89,12 @@ def log_partition(
     key = team.shared_key(make_key(host, seed))
     settings = Settings(method, key, num_chains, num_temperatures, progress_bar, team)
     snapshots = checked_path(host, path)
+    alike = {"method": method, "numbers": (num_chains, num_temperatures, len(snapshots))}
     if data is None:
-        check_same_model(team, whole := read_without_data(host, model))
+        check_same_model(team, whole := read_without_data(host, model), **alike)
         return estimate_log_mass([whole.batch.core], settings, None, _cores(snapshots, whole))
     evidence = Evidence(data_reader(host, model, missing), data)
-    check_same_model(team, evidence.first)
+    check_same_model(team, evidence.first, rows=len(evidence.dataset), **alike)
     return _log_partition_for(evidence, settings, _cores(snapshots, evidence.first))
 
 
@@ -150,7 +150,8 @@ def log_likelihood(
         method if method in _METHODS else "auto", log_z_key, _NUM_CHAINS, _NUM_TEMPERATURES
     )
     evidence = evidence_for(host, model, data, guide, missing)
-    check_same_model(team, evidence.first)
+    counts = num_chains, num_temperatures, len(evidence.dataset)
+    check_same_model(team, evidence.first, method=method, numbers=counts)
     for_log_z.is_exact(evidence.first.batch.core)  # refuses before any work
     cores = _cores(checked_path(host, path), evidence.first)
     how, batches = (
@@ -221,13 +222,7 @@ def _cores(path: Sequence[Params], declaration: Declaration) -> list[Target]:
 def _log_partition_for(evidence: Evidence, settings: Settings, path: list[Target]) -> Estimate:
     first = evidence.first.batch
     if first.has_covariates:
-        return estimate_log_mass(map(_per_row, evidence), settings)
+        return estimate_log_mass((x.batch.core.broadcast(x.rows) for x in evidence), settings)
     blocks = ((x.batch, np.ones(x.rows)) for x in evidence)
-    summary = functools.cache(lambda: (first, visible_moments(blocks)))
+    summary = functools.cache(lambda: (evidence.sample().batch, visible_moments(blocks)))
     return estimate_log_mass([first.core], settings, summary if first.visible else None, path)
-
-
-def _per_row(declaration: Declaration) -> Target:
-    """The core with a row axis, even where a lone row has left it without one."""
-    core = declaration.batch.core
-    return replace(core, offset=core.ops.xp.broadcast_to(core.offset, declaration.rows))

@@ -45,8 +45,9 @@ class Stream(Source):
         self._iterable, self._what = iterable, what
         batches = _batches(iterable, what, {})
         first = next(batches)
-        self._count, self.columns = len(first) + sum(map(len, batches)), first.columns
-        self.is_steady = checksum(first[:]) == checksum(next(self._batches())[:])
+        opening, self.columns = checksum(first[:]), first.columns
+        self._count = len(first) + sum(map(len, batches))
+        self.is_steady = opening == checksum(next(self._batches())[:])
 
     def __len__(self) -> int:
         return self._count
@@ -64,7 +65,7 @@ class Stream(Source):
     def blocks(self, size: int = BLOCK_ROWS) -> Iterator[tuple[int, Any]]:
         first, held, parts = 0, 0, []
         for batch in self._batches():
-            parts.append(batch[:])
+            parts.append(tree_map(np.array, batch[:]))  # a loader may use its buffer again
             held += len(batch)
             self._check_count(first + held, is_over=False)
             while held >= size:

@@ -106,6 +106,12 @@ class Training:
     def read(self, params: Params, rows: Any) -> tuple[Batch, Guided]:
         return self._declare(params, rows).batch, self._guided(params)
 
+    def check_gaps(self, params: Params) -> None:
+        if self.start.declaration.batch.known:
+            batch, guide = self.read(params, self.start.probe.arrays)
+            if gaps.are_drawn(batch, self.objective, guide.inference):
+                gaps.warn_if_biased(batch)
+
     def reseeded(self, state: State, params: Params, rng: np.random.Generator) -> State:
         """Replace the atoms that are 0, and those that have been idle since the last call."""
         ops, team, optimizer = self._ops, self._team, state.optimizer

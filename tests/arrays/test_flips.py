@@ -68,4 +68,5 @@ def test_any_series_of_calls_gives_the_dense_products_or_none(on_pyro, module):
     assert times(on_pyro.array(spins / 2), W, True) is None
     assert times(on_pyro.array(spins).requires_grad_(), W, True) is None
     assert times(on_pyro.array(spins), W + 1, True) is None
+    assert times(on_pyro.array(spins), W.mul_(2), True) is None
     assert module.flip_products(1e4 * W) is None

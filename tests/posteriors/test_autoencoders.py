@@ -83,7 +83,9 @@ def test_the_sparse_losses_are_l1_and_kl(ppl):
         error = 0.5 * ((rows - codes @ params["D"] - p["b"]) ** 2).sum(-1)
         return (error + 0.4 * abs(codes).sum(-1)).mean() + 2 * kl.sum()
 
-    model = ppl.ebm.with_params(ppl.ebm.models.Decoder(3, 2, "normal", l1=0.4), {"D": params["D"]})
+    model = ppl.ebm.with_params(
+        ppl.ebm.models.Decoder(3, 2, visible="normal", l1=0.4), {"D": params["D"]}
+    )
     check_gradient(
         ppl, ppl.ebm.freeze(model, "D"), own, rows, loss, sparsity_target=0.1, sparsity_weight=2.0
     )

@@ -216,6 +216,15 @@ def test_a_model_too_wide_to_sum_its_gaps_learns_to_fill_them(ppl, name):
     assert errors[np.isnan(rows[:100])].mean() < 0.4  # the noise gives 0.16, and the mean 0.97
 
 
+def test_gaps_that_short_chains_cannot_draw_bring_a_warning(ppl):
+    """The model's lighter mode traps the chains that start in it for some tens of sweeps."""
+    params = {"W": np.full((20, 10), 0.45), "b": np.full(20, -2.1), "c": np.full(10, -4.3)}
+    model = ppl.ebm.with_params(ppl.ebm.models.RBM(20, 10), params)
+    rows = np.where(np.eye(20)[np.arange(500) % 20], 0.0, NAN)
+    with pytest.warns(ebmppl.EbmpplWarning, match="drew the gaps of 'v' by 10 sweeps"):
+        ppl.ebm.fit(model, rows, optimizer=ppl.sgd(0.0), num_epochs=1, **GAPS, **QUIET)
+
+
 def test_factor_analysis_is_not_drawn_towards_zero(ppl):
     rng = np.random.default_rng(0)
     data = 2 + rng.normal(size=(2000, 1)) * [1, -1, 0.5, 1] + rng.normal(0, 0.3, (2000, 4))

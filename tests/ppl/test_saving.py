@@ -154,6 +154,12 @@ def test_a_checkpoint_that_cannot_serve_is_named_and_left_alone(on_pyro, on_nump
         assert file.read_bytes() == content
 
 
+def test_a_checkpoint_of_another_of_pyros_optimizers_is_refused(on_pyro, tmp_path):
+    small_run(on_pyro.ebm, tmp_path, optimizer=sys.modules["pyro"].optim.Adam({"lr": 0.1}))
+    with pytest.raises(ValueError, match="the optimizer Adam, and this run has SGD"):
+        small_run(on_pyro.ebm, tmp_path, optimizer=on_pyro.sgd(0.1))
+
+
 def test_the_files_of_format_version_1_still_open(ppl, tmp_path):
     params = ppl.ebm.load(SAVED / "params-1.safetensors")
     assert_close(params["W"], zoo.RBM.weights["v", "h"])

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 from tests import zoo
-from tests.checks import assert_close
+from tests.checks import Z, assert_close
 
 ROWS = zoo.rows(zoo.RBM, 4500).astype(np.uint16)
 QUICK = {"num_epochs": 2, "batch_size": 400, "seed": 0, "progress_bar": False}
@@ -139,3 +139,21 @@ def test_a_result_that_cannot_fit_is_refused_with_its_size(ppl):
         ppl.ebm.run_chains(ppl.ebm.BlockGibbs(model), num_chains=10**6, num_samples=10**6)
     with pytest.raises(ValueError, match=r'2\^60 states.*limit is 2\^25.*method="ais"'):
         ppl.ebm.log_partition(model, "exact")
+
+
+def test_a_loader_may_fill_one_buffer_again_and_again(ppl):
+    class Refilling:
+        def __iter__(self):
+            buffer = np.empty((10, 3))
+            for buffer[:] in np.split(ROWS[:50], 5):
+                yield buffer
+
+    found = ppl.ebm.log_likelihood(zoo.ready_made(ppl, zoo.RBM), Refilling())
+    assert_close(found.per_row, zoo.RBM.log_likelihood(v=ROWS[:50]))
+
+
+def test_reverse_ais_starts_from_rows_all_through_sorted_data(ppl):
+    model, rows = zoo.ready_made(ppl, zoo.RBM), np.repeat([[0, 0, 0], [1, 1, 1]], 2000, axis=0)
+    options = {"num_chains": 2000, "num_temperatures": 2, "seed": 0, "progress_bar": False}
+    up, down = (ppl.ebm.log_partition(model, "raise", x, **options) for x in (rows, rows[::-1]))
+    assert up.value == pytest.approx(down.value, abs=Z * np.hypot(up.stderr, down.stderr))

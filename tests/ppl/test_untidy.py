@@ -77,6 +77,27 @@ def test_columns_in_another_order_are_matched_by_name(ppl, named, tmp_path):
     )
 
 
+def test_the_names_survive_copies_and_reach_valid_and_streams(on_pyro):
+    ebm, rbm = on_pyro.ebm, on_pyro.ebm.models.RBM(3, 2)
+    named = ebm.fit(zoo.ready_made(on_pyro, zoo.RBM), TABLE, num_snapshots=2, **QUIET)
+    for params in (named.params.copy(), named.params | {}, {} | named.params, named.snapshots[0]):
+        model = ebm.with_params(rbm, params)
+        assert_close(ebm.free_energy(model, MOVED), np.asarray(ebm.free_energy(model, ROWS)))
+    history = ebm.fit(named.model, ROWS, valid=MOVED, num_epochs=1, **QUIET).history
+    assert_close(history["valid_log_likelihood"], history["log_likelihood"])
+    gappy = MOVED.assign(red=np.nan)
+    assert_close(ebm.impute(named.model, iter([gappy])), ebm.impute(named.model, gappy).to_numpy())
+
+
+def test_tempering_never_proposes_a_one_hot_unit_that_is_pinned_off(ppl):
+    def model():
+        ppl.sample("g", ppl.ebm.OneHot(ppl.array([[0, 0, -np.inf]] * 20)).to_event(1))
+
+    kernel = ppl.ebm.ParallelTempering(ppl.ebm.BlockGibbs(model), betas=[0, 1])
+    draws = ppl.ebm.run_chains(kernel, num_chains=4, num_warmup=0, num_samples=10, **QUIET)
+    assert_close(draws.sample_stats["swap_rate"].min(), 1.0, 1e-3)
+
+
 def test_column_names_become_coordinates(ppl, named):
     kernel = ppl.ebm.BlockGibbs(named.model)
     own = ppl.ebm.run_chains(kernel, num_chains=2, num_warmup=0, num_samples=3, **QUIET)
