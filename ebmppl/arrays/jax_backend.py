@@ -215,6 +215,20 @@ def scan(body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, 
     return lax.scan(lambda carry, _: body(carry), carry, length=length)
 
 
+def record(body: Callable[[T], tuple[T, Any]], carry: T, length: int, count: Any) -> tuple[T, Any]:
+    once = jax.jit(body)  # so that it is traced once, for its shapes and for the loop
+    stack = jax.tree.map(
+        lambda x: jnp.zeros((length, *x.shape), x.dtype), once.eval_shape(carry)[1]
+    )
+
+    def step(i: Array, both: tuple[T, Any]) -> tuple[T, Any]:
+        carry, output = once(both[0])
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
+        return carry, jax.tree.map(put, both[1], output)
+
+    return lax.fori_loop(0, count, step, (carry, stack))
+
+
 def grad(fn: Callable[[T], Array], at: T) -> T:
     return value_and_grad(fn, at)[1]
 
@@ -239,6 +253,10 @@ def fingerprint(fn: Callable[..., Any], *args: Any) -> Hashable:
     """The program's text holds every constant that the function has closed over."""
     text = jax.jit(fn, keep_unused=True).lower(*args).as_text()
     return hashlib.sha256(text.encode()).digest(), jax.tree.structure(args)
+
+
+def materialized(x: Array) -> Array:
+    return lax.optimization_barrier(x)
 
 
 def stop_gradient(x: Array) -> Array:

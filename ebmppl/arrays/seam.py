@@ -116,6 +116,14 @@ class Backend(Protocol):
     def scan(self, body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, Any]:
         """Repeat `carry, output = body(carry)`, and stack the outputs."""
 
+    def record(
+        self, body: Callable[[T], tuple[T, Any]], carry: T, length: int, count: Any
+    ) -> tuple[T, Any]:
+        """As `scan`, but `count` times, and a new count causes no new compilation.
+
+        The stack starts with the outputs, if there are no more than `length`.
+        """
+
     def grad(self, fn: Callable[[T], Array], at: T) -> T:
         """The gradient of the sum of the result, which is 0 for an input that it doesn't use."""
 
@@ -132,6 +140,9 @@ class Backend(Protocol):
 
     def fingerprint(self, fn: Callable[..., Any], *args: Any) -> Hashable:
         """Equal for two functions only if code compiled from one may stand in for the other."""
+
+    def materialized(self, x: Array) -> Array:
+        """`x`, which a compiler may not compute again inside each of its uses."""
 
     def stop_gradient(self, x: Array) -> Array: ...
 

@@ -223,6 +223,11 @@ def scan(body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, 
     return carry, tree_map(lambda *steps: torch.stack(steps), *outputs)
 
 
+def record(body: Callable[[T], tuple[T, Any]], carry: T, length: int, count: Any) -> tuple[T, Any]:
+    carry = loop(count - length, lambda _, carry: body(carry)[0], carry)
+    return scan(body, carry, min(count, length))
+
+
 def grad(fn: Callable[[T], Array], at: T) -> T:
     return value_and_grad(fn, at)[1]
 
@@ -279,6 +284,10 @@ def vmap(fn: F) -> F:
 
 def fingerprint(fn: Callable[..., Any], *args: Any) -> Hashable:
     return object()  # nothing is compiled
+
+
+def materialized(x: Array) -> Array:
+    return x
 
 
 def stop_gradient(x: Array) -> Array:

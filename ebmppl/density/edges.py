@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,41 @@ from ebmppl.arrays import Array, backend
 from ebmppl.density.operators import Operator
 
 _MAX_UNROLLED = 8
+_MAX_DIAGONALS, _MIN_DIAGONAL_VALUES = 12, 2**14
+
+
+class Diagonals(NamedTuple):
+    """The same map as `Gather`, where each input lies at one of a few offsets from its output.
+
+    That holds on a lattice. Shifted slices are read a vector at a time, as gathers are not.
+    """
+
+    offsets: list[int]
+    edges: np.ndarray
+    """Shaped (offsets, outputs), with -1 where there is none."""
+
+    @classmethod
+    def of(
+        cls, outputs: np.ndarray, inputs: np.ndarray, edges: np.ndarray, size: int
+    ) -> Diagonals | None:
+        offsets, ranks = np.unique(inputs - outputs, return_inverse=True)
+        if not 0 < len(offsets) <= min(_MAX_DIAGONALS, 3 * len(edges) / size):
+            return None
+        table = np.full((len(offsets), size), -1)
+        table[ranks, outputs] = edges
+        return cls(offsets.tolist(), table) if (table >= 0).sum() == len(edges) else None
+
+    def __call__(self, padded_weights: Array, x: Array) -> Array:
+        ops, size = backend(x), self.edges.shape[1]
+        before, after = max(0, -self.offsets[0]), max(0, self.offsets[-1] + size - x.shape[-1])
+        left, right = (ops.xp.zeros((*x.shape[:-1], n), dtype=x.dtype) for n in (before, after))
+        wide = ops.xp.concat([left, x, right], axis=-1)
+        wide = ops.materialized(wide)
+        terms = (
+            ops.take(padded_weights, edges + 1) * wide[..., before + offset :][..., :size]
+            for offset, edges in zip(self.offsets, self.edges, strict=True)
+        )
+        return functools.reduce(ops.xp.add, terms)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +62,11 @@ class Gather:
     """The inputs and the edges of each table. Padding has the edge -1."""
     order: np.ndarray | None
     """Where each output lies among the tables' columns, if there are several tables."""
+    diagonals: Diagonals | None
 
     @classmethod
     def of(cls, outputs: np.ndarray, inputs: np.ndarray, edges: np.ndarray, size: int) -> Gather:
+        diagonals = Diagonals.of(outputs, inputs, edges, size)
         by_output = np.argsort(outputs, kind="stable")
         inputs, edges = np.append(inputs[by_output], 0), np.append(edges[by_output], -1)
         degrees = np.bincount(outputs, minlength=size)
@@ -40,11 +79,16 @@ class Gather:
             ranks = np.arange(max(degrees[chosen].max(), 1))[:, None]
             places = np.where(ranks < degrees[chosen], firsts[chosen] + ranks, -1)
             tables.append((inputs[places], edges[places]))
-        return cls(tuple(tables), None if is_even else np.argsort(np.concatenate(members)))
+        return cls(
+            tuple(tables), None if is_even else np.argsort(np.concatenate(members)), diagonals
+        )
 
     def __call__(self, weights: Array, x: Array) -> Array:
         ops = backend(x)
         padded = ops.xp.concat([ops.xp.zeros_like(weights[..., :1]), weights], axis=-1)
+        is_fused = not ops.is_concrete(x)  # or each diagonal would cost passes over memory
+        if self.diagonals is not None and is_fused and math.prod(x.shape) >= _MIN_DIAGONAL_VALUES:
+            return self.diagonals(padded, x)
 
         def product(inputs: np.ndarray, edges: np.ndarray) -> Array:
             return ops.take(padded, edges + 1) * ops.take(x, inputs)

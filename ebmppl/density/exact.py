@@ -89,9 +89,8 @@ def check_feasible(target: Target, what: str, fix: str = "") -> None:
     """Refuse to compute `what` if the sum over `target` is out of reach."""
     if not (cheapest := plan(target)).is_feasible:
         fix = fix or "Make those layers smaller, or remove the couplings among hidden units."
-        raise ValueError(
-            f"{what} would need a sum over {cheapest}, and the limit is 2^{MAX_BITS}. {fix}"
-        )
+        limit = f", and the limit is 2^{MAX_BITS}" if cheapest.num_states < math.inf else ""
+        raise ValueError(f"{what} would need a sum over {cheapest}{limit}. {fix}")
 
 
 def log_mass(target: Target) -> Array:

@@ -13,7 +13,7 @@ from ebmppl.density.target import Target, Values
 Info = dict[str, Array]
 """A step's figures, whose leading axes are the batch's. "lp" is the unnormalized log density."""
 Tune: TypeAlias = Any
-"""Whether a step may adapt the kernel's tuning: a bool, or a traced 0 or 1."""
+"""Whether a step may adapt the kernel's tuning: a bool, which may be traced, or a traced 0 or 1."""
 
 _START_SCALE = 1.0
 
@@ -93,12 +93,12 @@ def start(
 
 
 @replayed
-def stepped(key: Key, target: Target, kernel: Kernel, state: Any, tune: bool) -> tuple[Any, Info]:
+def stepped(key: Key, target: Target, kernel: Kernel, state: Any, tune: Tune) -> tuple[Any, Info]:
     return kernel.step(key, target, state, tune)
 
 
 def advance(
-    key: Key, target: Target, kernel: Kernel, state: Any, count: Any, tune: bool
+    key: Key, target: Target, kernel: Kernel, state: Any, count: Any, tune: Tune
 ) -> tuple[Key, Any]:
     """Take `count` steps. Returns the key to go on with, and the state."""
     ops = backend(key)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, compiled
 from ebmppl.density.target import Target
-from ebmppl.kernels.base import Kernel, advance, compiled_advance, stepped
+from ebmppl.kernels.base import Kernel, Tune, advance, stepped
 
 DISCRETE_DTYPE = np.int32
 """Draws of discrete sites. ArviZ misreads floats and bools, and `v.T @ h` overflows in int8."""
@@ -46,37 +46,38 @@ def collect(
     `to_site` turns a layer's flat values into its site's. `report` is called with the number of
     steps taken since its last call.
     """
+    per_draw = sum(math.prod(state.values[name].shape) for name in sites)
+    longest = max(1, min(_CHUNK_VALUES // max(per_draw, 1), _CHUNK_STEPS // schedule.thinning))
+    length, is_thinned = min(longest, schedule.num_draws), schedule.thinning > 1
+
+    def take(count: int, gap: int, tune: bool) -> Any:
+        """Warm-up and all the chunks run one program, since compiling is most of a short run."""
+        nonlocal key, state
+        options = length, count, gap if is_thinned else None, tune
+        (key, state), chunk = _draw(key, target, kernel, state, sites, *options)
+        return chunk
+
     for done in range(0, schedule.num_skipped, _CHUNK_STEPS):
         count = min(_CHUNK_STEPS, schedule.num_skipped - done)
-        key, state = compiled_advance(key, target, kernel, state, count, tune=True)
-        target.ops.to_numpy(state.values[target.names[0]][0])  # wait, so that progress is true
+        _, info = take(1, count - 1, True) if is_thinned else take(count, 0, True)
+        target.ops.to_numpy(info["lp"])  # wait, so that progress is true
         report(count)
 
     draws: Arrays = {}
     stats: Arrays = {}
-    for done, (values, info) in _chunks(key, target, kernel, state, schedule, sites):
+    for done in range(0, schedule.num_draws, length):
+        count = min(length, schedule.num_draws - done)
+        values, info = take(count, schedule.thinning - 1, False)
         for name, chunk in values.items():
             dtype = None if target[name].family.states is None else DISCRETE_DTYPE
             _store(draws, name, to_site(name, chunk), done, schedule.num_draws, dtype)
         for name, chunk in info.items():
             _store(stats, name, chunk, done, schedule.num_draws, None)
-        report(min(len(info["lp"]), schedule.num_draws - done) * schedule.thinning)
+        report(count * schedule.thinning)
     return {name: draws[name] for name in sites}, stats
 
 
-def _chunks(
-    key: Key, target: Target, kernel: Kernel, state: Any, schedule: Schedule, sites: tuple[str, ...]
-) -> Iterator[tuple[int, Any]]:
-    """Yield chunks of one length, which compile once. The last may run past the end."""
-    per_draw = sum(math.prod(state.values[name].shape) for name in sites)
-    longest = max(1, min(_CHUNK_VALUES // max(per_draw, 1), _CHUNK_STEPS // schedule.thinning))
-    length = math.ceil(schedule.num_draws / math.ceil(schedule.num_draws / longest))
-    for done in range(0, schedule.num_draws, length):
-        (key, state), chunk = _draw(key, target, kernel, state, sites, length, schedule.thinning)
-        yield done, chunk
-
-
-@compiled("kernel", "sites", "length", "thinning")
+@compiled("kernel", "sites", "length")
 def _draw(
     key: Key,
     target: Target,
@@ -84,8 +85,11 @@ def _draw(
     state: Any,
     sites: tuple[str, ...],
     length: int,
-    thinning: int,
+    count: Any,
+    gap: Any,
+    tune: Tune,
 ) -> tuple[tuple[Key, Any], Any]:
+    """Take `count` draws, each after `gap` steps that compute no figures."""
     ops = backend(key)
 
     def narrowed(name: str, x: Array) -> Array:
@@ -93,15 +97,15 @@ def _draw(
 
     def draw(carry: tuple[Key, Any]) -> tuple[tuple[Key, Any], Any]:
         key, state = carry
-        if thinning > 1:
-            key, state = advance(key, target, kernel, state, thinning - 1, tune=False)
+        if gap is not None:
+            key, state = advance(key, target, kernel, state, gap, tune)
         key, step_key = ops.split(key)
-        state, info = stepped(step_key, target, kernel, state, False)
+        state, info = stepped(step_key, target, kernel, state, tune)
         lp = info["lp"].reshape((len(info["lp"]), -1)).sum(-1)  # over the rows
         values = {name: narrowed(name, state.values[name]) for name in sites}
         return (key, state), (values, {**info, "lp": lp})
 
-    return ops.scan(draw, (key, state), length)
+    return ops.record(draw, (key, state), length, count)
 
 
 def _store(into: Arrays, name: str, chunk: Array, done: int, num_draws: int, dtype: Any) -> None:

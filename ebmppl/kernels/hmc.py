@@ -15,6 +15,8 @@ from ebmppl.kernels.metropolis import Scales, acceptance, accepted
 from ebmppl.kernels.moves import Move, given_the_rest
 
 _FIRST_STEP, _ACCEPTANCE, _DIVERGENCE = 0.1, 0.8, 1000
+_SHORT = 0.3
+"""The share of the step sizes, from the shortest up, at which a divergence counts."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Hamiltonian(Move):
         conditional = given_the_rest(target, values, (*self.sites, *self.summed))
         log_step = tuning.step.log
         # A step of random length can't fall into time with the target's own oscillations.
-        step = xp.exp(log_step) * (0.3 + ops.uniform(jitter_key, tuple(log_step.shape), log_step))
+        jitter = ops.uniform(jitter_key, tuple(log_step.shape), log_step)
+        step = xp.exp(log_step) * (0.3 + jitter)
         start, momenta, strides = {}, {}, {}
         for name, momentum_key in zip(self.sites, keys, strict=True):
             start[name], mask = values[name], conditional[name].mask
@@ -83,7 +86,8 @@ class Hamiltonian(Move):
             tuning = tuning.adapted(
                 new, xp.where(is_lost, 0.0, 2 * (probability - _ACCEPTANCE)), tune
             )
-        is_diverging = ~(log_ratio > -_DIVERGENCE) & (end_lp != -math.inf)
+        # With few units, the longest steps are unstable even on a Normal, and are just rejected.
+        is_diverging = ~(log_ratio > -_DIVERGENCE) & (end_lp != -math.inf) & (jitter < _SHORT)
         if self.summed:
             new |= conditional.given(new).sample(summed_key, tuple(log_step.shape))
         return new, tuning, {"acceptance_hmc": probability, "diverging": is_diverging}

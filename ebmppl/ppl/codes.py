@@ -55,7 +55,7 @@ def encode(
     )
     guide = guide or (iterative_guide(model, evidence.first) if first.visible else None)
     if guide is None:
-        fix = "Give a guide: ebm.MAPGuide(model), or a trained ebm.AmortizedGuide."
+        fix = "Give a guide: result.guide from ebm.fit, or for real codes ebm.MAPGuide(model)."
         exact.check_feasible(first.unobserved(first.leaves), "The posterior means", fix)
         return _joined(
             host, [_exact_codes(declaration.batch, declaration.rows) for declaration in evidence]

@@ -75,7 +75,10 @@ def _unwrapped(x: Any, what: str) -> np.ndarray:
     try:
         array = np.asarray(x)
     except ValueError as error:
-        raise ValueError(f"{what} has rows of unequal length. Pass a rectangular array.") from error
+        raise ValueError(
+            f"{what} has rows of unequal length. Pass a rectangular array, or a tuple of "
+            "arrays for several arguments."
+        ) from error
     if array.dtype == object and hasattr(x, "iloc"):  # pandas, with mixed or nullable columns
         kinds = {dtype.kind for dtype in (x.dtypes if x.ndim == 2 else [x.dtype])}
         if kinds <= set("biuf"):

@@ -13,7 +13,7 @@ import numpy as np
 from ebmppl.arrays import Team, tree_leaves
 from ebmppl.density.batch import Batch
 from ebmppl.diagnostics.persistence import ChainWatch
-from ebmppl.errors import DivergenceError, FitInterrupted, check_count, check_positive, quoted
+from ebmppl.errors import DivergenceError, FitInterrupted, check_count, check_positive, quoted, warn
 from ebmppl.kernels.base import PlainKernel
 from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.objectives.base import ChainFree, Objective
@@ -36,9 +36,11 @@ from ebmppl.ppl.host import Host, Model, Optimizer, Params, Preprocess, make_key
 from ebmppl.ppl.keeping import Keeper
 from ebmppl.ppl.losses import Loss, check_loss
 from ebmppl.ppl.placement import on_its_device
-from ebmppl.ppl.preparation import arranged, held_out, prepare
+from ebmppl.ppl.preparation import Start, arranged, held_out, prepare
 from ebmppl.ppl.streams import checksum, open_data
 from ebmppl.ppl.training import Training
+
+_STEPS_TO_MOVE = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +164,8 @@ def fit(
     _check_callables(preprocess=preprocess, callback=callback)
     if objective is not None:
         check_loss(host, objective)
+    if isinstance(guide, Loss):
+        raise TypeError(f"fit's third argument is the guide. Pass objective={guide}.")
     if guide is not None:
         check_guide(host, guide)
     descent = _checked_optimizer(host, optimizer, learning_rate)
@@ -246,7 +250,21 @@ def fit(
         message = f"Stopped after step {run.step}. This error's .result holds the work done."
         raise FitInterrupted(message, result(run.params))
     step, params = run.finish()
+    if optimizer is None and step >= _STEPS_TO_MOVE:
+        _warn_if_unmoved(host, start, params)
     return result(params, step)
+
+
+def _warn_if_unmoved(host: Host, start: Start, params: Params) -> None:
+    def is_unmoved(name: str) -> bool:
+        pairs = zip(tree_leaves(start.params[name]), tree_leaves(params[name]), strict=True)
+        return all(np.array_equal(*map(host.ops.to_numpy, pair)) for pair in pairs)
+
+    if unmoved := list(filter(is_unmoved, start.learned)):
+        warn(
+            f"Training left the params {quoted(unmoved)} exactly as they were. Check that the "
+            "model uses them, as in ebm.couple. Weights to hidden units must start at random."
+        )
 
 
 def _divergence(stop: Runaway, batch: Batch, last_good: FitResult) -> DivergenceError:

@@ -112,7 +112,8 @@ def _check_operand(coupling: str, site: Site, shape: Shape) -> None:
         raise ValueError(
             f"The coupling {coupling!r} takes site {site.name!r} with the shape {shape}, but the "
             f"site has the batch shape {site.about.batch_shape} and the event shape "
-            f"{site.about.event_shape}. Flatten its units, and only those, with ebm.reshape."
+            f"{site.about.event_shape}. Flatten its units, and only those, with "
+            f"ebm.reshape(x, (*x.shape[:-{max(len(site.about.event_shape), 1)}], -1))."
         )
 
 

@@ -152,6 +152,8 @@ class WakeSleep(Loss):
 
 
 def check_loss(host: Host, objective: Any) -> None:
+    if isinstance(objective, type) and issubclass(objective, Loss):
+        raise TypeError(f"objective is a class. Build one: ebm.{objective.__name__}(...).")
     if not isinstance(objective, Loss) or objective._host.name != host.name:
         raise TypeError(
             f"objective must be one of ebmppl.{host.name}'s, such as ebm.PersistentCD(kernel), but "

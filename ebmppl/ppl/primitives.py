@@ -211,7 +211,8 @@ def _checked(
     elif (shape := tuple((weight := host.ops.asarray(weight)).shape)) != (x[-1], y[-1]):
         raise ValueError(
             f"{found}, so its weight must have the shape {(x[-1], y[-1])}, but it has {shape}. "
-            "Check the sizes of the layers and the data, and whether the weight is transposed."
+            "Check the sizes of the layers and the data, and whether the weight is transposed. "
+            "It can't differ by row."
         )
     try:
         return Pairing(left, weight, right, pattern), np.broadcast_shapes(x[:-1], y[:-1])

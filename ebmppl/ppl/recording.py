@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Shape, tree_leaves
+from ebmppl.density.families import OneHot
 from ebmppl.density.operators import Operator
 from ebmppl.density.statistics import Statistic
 from ebmppl.errors import quoted
@@ -22,6 +23,7 @@ PAIRING = "ebmppl_pairing"
 PARTIAL = "ebmppl_partial"
 """The `infer` key under which `clamp` passes values that have gaps."""
 
+_PLATE_CLASHES = "Incompatible shapes for broadcasting", "Shape mismatch inside plate"
 _HOSTS = {"pyro": "Pyro", "numpyro": "NumPyro"}
 _ACTIVE: ContextVar[Recording | None] = ContextVar("ebmppl_recording", default=None)
 
@@ -131,6 +133,8 @@ class Recording:
             for other in _HOSTS.keys() - {self.host.name}:
                 if not self.sites and modules & {f"{other}.primitives"}:
                     raise _wrong_host(self.host.name, other) from error
+            if self.has_data_plate and any(text in str(error) for text in _PLATE_CLASHES):
+                error.add_note("If a layer's units clash with the rows, give it .to_event(1).")
             raise
         finally:
             _ACTIVE.reset(token)
@@ -264,6 +268,8 @@ class Recording:
                 f"Site {site.name!r} needs rows of shape {event}, but its values have shape "
                 f"{shape}. Reshape them to (rows, {', '.join(map(str, event))}), or change the "
                 "size of the layer."
+                + " Encode labels one-hot."
+                * isinstance(site.about.family, OneHot)
             )
             error.flattens = shape[1:] if event == (math.prod(shape[1:]),) else None
             raise error

@@ -86,7 +86,7 @@ def run_chains(
     team = Team.of(host.ops, distributed)
     share = team.share(num_chains, "num_chains")
     shared_key, start_key, key = host.ops.split(team.shared_key(make_key(host, seed)), 3)
-    declaration = kernel._read((args, dict(model_kwargs or {})))
+    declaration = _read(kernel, args, dict(model_kwargs or {}))
     target, data = declaration.target, kernel._read_data(declaration)
     sites = target.names if sites is None else [sites] if isinstance(sites, str) else sites
     check_free_sites("sites", sites, declaration)
@@ -131,6 +131,18 @@ def run_chains(
     attrs: dict[str, Any] = {"num_superchains": num_starts} if num_starts < num_chains else {}
     attrs["sampling_time"] = time.perf_counter() - started
     return from_arrays(draws, stats, columns=declaration.recording.columns, **attrs)
+
+
+def _read(kernel: Sampler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Declaration:
+    try:
+        return kernel._read((args, kwargs))
+    except Exception as error:
+        if isinstance(error, TypeError) or any(isinstance(x, dict | tuple | int) for x in args):
+            error.add_note(
+                "run_chains(kernel, *args) calls model(*args), so a covariate goes as in "
+                "run_chains(kernel, None, x), or in model_kwargs. Options go by keyword."
+            )
+        raise
 
 
 def _check_room(declaration: Declaration, sites: Sequence[str], chains: int, draws: int) -> None:

@@ -51,7 +51,8 @@ class _InPlace(ABC):
         leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
         with torch.enable_grad():
             value, extra = loss(key, self._constrained(leaves), inputs)
-            value.backward(inputs=list(leaves.values()))
+            if value.requires_grad:
+                value.backward(inputs=list(leaves.values()))
         return value.detach(), {name: x.grad for name, x in leaves.items()}, extra
 
     def with_rows(self, state: int, name: str, is_new: Array, rows: Array) -> int:

@@ -216,7 +216,7 @@ def test_a_continuous_energy_is_trained_by_persistent_hmc_chains(ppl):
 
 def test_initial_values_are_given_as_the_site_has_them(ppl):
     kernel = ppl.ebm.BlockGibbs(lambda: ppl.sample("x", ppl.dist.LogNormal(ppl.array(9), 1e-4)))
-    options = {"num_chains": 2, "num_warmup": 0, "num_samples": 1, "progress_bar": False}
+    options = {"num_chains": 40, "num_warmup": 0, "num_samples": 1, "progress_bar": False}
     draws = ppl.ebm.run_chains(kernel, init_values={"x": np.exp(9.0)}, **options)
     np.testing.assert_allclose(draws.posterior["x"], np.exp(9), rtol=1e-3)
     assert "divergences" in {problem.kind for problem in ebmppl.diagnose(draws).problems}
@@ -279,3 +279,13 @@ def test_a_site_that_never_moves_is_reported_though_others_do(ppl):
     options = {"num_warmup": 0, "num_samples": 30, "init_values": {"x": [1, 1, 0, 0]}}
     draws = ppl.ebm.run_chains(ppl.ebm.GibbsWithGradients(model), num_chains=30, **options)
     assert "No unit of 'x' ever changes" in str(ebmppl.diagnose(draws))
+
+
+def test_a_plain_normal_shows_no_divergence(ppl):
+    def model():
+        z = ppl.sample("z", ppl.dist.Normal(ppl.array(0.0), 1.0))
+        ppl.factor("f", -0.5 * (z - 1) ** 2)
+
+    kernel = ppl.ebm.BlockGibbs(model, num_leapfrog_steps=5)
+    options = {"num_warmup": 150, "num_samples": 50, "seed": 0, "progress_bar": False}
+    assert not ppl.ebm.run_chains(kernel, **options).sample_stats["diverging"].any()

@@ -126,7 +126,7 @@ def test_reverse_ais_errs_high_until_it_meets_ais_at_the_truth(ppl):
     # With nearly Normal log weights, the mean of the logs is off by half their variance.
     assert abs(fine.value - truth) < Z * fine.stderr + 2000 * fine.stderr**2 / 2
     assert abs(forward.value - truth) < Z * forward.stderr
-    with pytest.raises(ValueError, match="Reverse AIS starts from rows of the data"):
+    with pytest.raises(ValueError, match="Reverse AIS starts from whole rows of the data"):
         ppl.ebm.log_partition(model, "raise")
 
 

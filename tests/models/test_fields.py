@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from tests import zoo
+from tests import oracle, zoo
 from tests.checks import Z, assert_close, assert_distributed_as, last_draws
 from tests.oracle import Graph, Units
 
@@ -134,3 +134,36 @@ def test_fit_recovers_a_planted_field(ppl, name):
 def test_a_graph_that_does_not_fit_is_refused(ppl, options, message):
     with pytest.raises(ValueError, match=message):
         ppl.ebm.models.Ising(**options)
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+def test_a_large_batch_of_lattices_has_the_right_energies_and_gradients(ppl, periodic):
+    """Large enough for a compiled sweep to read neighbours along diagonals."""
+    rng, learner = np.random.default_rng(0), ppl.ebm.models.Ising((6, 8), periodic=periodic)
+    (left, right), J = learner.edges.T, rng.normal(0, 0.3, len(learner.edges))
+    model = ppl.ebm.with_params(learner, {"J": J, "b": np.zeros((6, 8))})
+    options = {"seed": 0, "progress_bar": False}
+    draws = ppl.ebm.run_chains(
+        ppl.ebm.BlockGibbs(model), num_chains=1000, num_warmup=3, num_samples=1, **options
+    )
+    rows = draws.posterior["s"].values[:, 0]
+    pairs = (s := rows.reshape(1000, 48))[:, left] * s[:, right]
+    assert_close(draws.sample_stats["lp"][:, 0], pairs @ J - 48 * np.log(2))
+
+    def pseudo_likelihood(params):
+        weights = np.zeros((48, 48))
+        weights[left, right] = weights[right, left] = params["J"]
+        return -np.logaddexp(0, -2 * s * (s @ weights)).sum(1).mean()
+
+    step = ppl.ebm.fit(
+        model,
+        rows,
+        None,
+        ppl.ebm.PseudoLikelihood(),
+        ppl.sgd(1.0),
+        1,
+        1000,
+        center=False,
+        **options,
+    )
+    assert_close(step.params["J"], J + oracle.gradient(pseudo_likelihood, {"J": J})["J"])

@@ -284,3 +284,30 @@ def test_training_that_ends_worse_than_it_began_brings_a_warning(ppl, fit):
 def test_an_option_out_of_range_is_named(ppl, fit, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(zoo.model(ppl, RBM), DATA, **options)
+
+
+def test_a_param_that_the_model_never_uses_brings_a_warning(ppl):
+    def uncoupled(v):
+        ppl.param("W", ppl.array(np.ones((3, 2))))
+        with ppl.ebm.data_plate(v):
+            zoo.bernoulli(ppl, "v", np.zeros(3), obs=v)
+
+    with pytest.warns(ebmppl.EbmpplWarning, match="left the params 'W' exactly as they were"):
+        ppl.ebm.fit(uncoupled, np.eye(3)[[0, 1, 2] * 20], batch_size=10, progress_bar=False)
+
+
+def test_a_newcomers_slips_are_named(ppl):
+    ebm, rbm, rows = ppl.ebm, ppl.ebm.models.RBM(3, 2), np.eye(3)[[0, 1, 2, 2]]
+
+    def eventless(v):
+        with ebm.data_plate(v):
+            ppl.sample("v", ppl.dist.Bernoulli(logits=ppl.param("b", ppl.array([0] * 3))), obs=v)
+
+    for message, call in {
+        r"Pass objective=RatioMatching\(\)": lambda: ebm.fit(rbm, rows, ebm.RatioMatching()),
+        "objective is a class": lambda: ebm.fit(rbm, rows, objective=ebm.PersistentCD),
+        "Options go by keyword": lambda: ebm.run_chains(ebm.BlockGibbs(rbm), 10),
+        r"give it .to_event\(1\)": lambda: ebm.fit(eventless, rows),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
