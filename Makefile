@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 
 # One thread for each test process, since there is a process for each core.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 pairings: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/test_pairings.py --every-pairing

@@ -36,6 +36,13 @@ def _room_for_compiled_code():
         gc.collect()
 
 
+@pytest.fixture(autouse=True)
+def _jaxs_own_threefry(request, monkeypatch):
+    """It compiles faster than our unrolled one, which `test_random` shows to give the same bits."""
+    if importlib.util.find_spec("jax") and not request.module.__name__.endswith("test_random"):
+        monkeypatch.setattr("ebmppl.arrays.jax_backend._is_fusable", lambda key: False)
+
+
 def _driver(name, request):
     if importlib.util.find_spec(name) is None:
         pytest.skip(f"{name} is not installed")

@@ -30,16 +30,16 @@ _MAX_SUMMED_BITS = 8
 
 def are_drawn(batch: Batch, objective: Objective, inference: Inference) -> bool:
     """Whether a training step draws the gaps. If not, it sums them out."""
-    if not batch.known or batch.log_z is not None:
-        return False
-    is_summed = objective.sums_gaps and isinstance(inference, Summed)
-    return not is_summed or are_out_of_reach(batch, inference)
+    has_gaps = bool(batch.known) and batch.log_z is None
+    return has_gaps and (not objective.sums_gaps or are_out_of_reach(batch, inference))
 
 
 def are_out_of_reach(batch: Batch, inference: Inference) -> bool:
     """Whether the rows must be completed before there can be any codes or figures."""
-    if not batch.known or batch.log_z is not None or not isinstance(inference, Summed):
+    if not batch.known or batch.log_z is not None:
         return False
+    if not isinstance(inference, Summed):  # a bound over the gaps can fall as the model improves
+        return True
     return exact.plan(batch.posterior).num_states > 2**_MAX_SUMMED_BITS
 
 

@@ -26,10 +26,14 @@ def test_the_unrolled_generator_is_jaxs_own(on_numpyro):
 
     from ebmppl.arrays import jax_backend
 
+    jax.clear_caches()  # of what other tests traced with JAX's own
     key = jax.random.key(7)
+    assert jax_backend._is_fusable(key) or jax.default_backend() != "cpu"
     ours = jax_backend.uniform(key, (33, 5), on_numpyro.array(0))
     np.testing.assert_array_equal(ours, jax.random.uniform(key, (33, 5)) + 2.0**-24)
-    for a, b in zip(jax_backend.split(key, 3), jax.random.split(key, 3), strict=True):
+    for a, b in zip(
+        jax.jit(jax_backend.split, static_argnums=1)(key, 3), jax.random.split(key, 3), strict=True
+    ):
         np.testing.assert_array_equal(jax.random.key_data(a), jax.random.key_data(b))
 
 

@@ -142,7 +142,7 @@ def test_a_large_batch_of_lattices_has_the_right_energies_and_gradients(ppl, per
     rng, learner = np.random.default_rng(0), ppl.ebm.models.Ising((6, 8), periodic=periodic)
     (left, right), J = learner.edges.T, rng.normal(0, 0.3, len(learner.edges))
     model = ppl.ebm.with_params(learner, {"J": J, "b": np.zeros((6, 8))})
-    options = {"seed": 0, "progress_bar": False}
+    model, options = ppl.ebm.freeze(model, ["b"]), {"seed": 0, "progress_bar": False}
     draws = ppl.ebm.run_chains(
         ppl.ebm.BlockGibbs(model), num_chains=1000, num_warmup=3, num_samples=1, **options
     )
