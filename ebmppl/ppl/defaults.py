@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -32,7 +33,7 @@ _EXACT_BUDGET = 2**18
 _MAX_LINKED_BITS = 8
 """Each state of competing units costs a pass over their children."""
 
-_MAX_SPREAD = 100
+_MAX_SPREAD, _MANY_STEPS = 100, 10
 
 _EPSILON, _DEEP_EPSILON, _DEEP_GAIN = 1e-8, 3e-3, 0.2
 """For weights between hidden units. Adam's full steps would grow one strong direction in them, from
@@ -75,7 +76,8 @@ def default_objective(start: Start, batch_size: int, has_guide: bool) -> Objecti
     if not batch.has_covariates:
         # Where hidden units set a precision, a sweep changes the chains' scale only a little.
         is_slow = not all(coupling.is_bilinear for coupling in batch.model.couplings)
-        return PersistentCD(BlockGibbs(), num_chains=100, num_steps=10 if is_slow else 1)
+        num_steps = _MANY_STEPS if is_slow or batch.known else 1
+        return PersistentCD(BlockGibbs(), num_chains=100, num_steps=num_steps)
     posterior = batch.whole.posterior
     if not has_guide and (posterior.couplings or posterior.links or posterior.non_conjugate):
         return ExactLikelihood()
@@ -109,6 +111,9 @@ def default_optimizer(
 
     is_enhanced = isinstance(rule, Contrastive) and rule.adjustments.enhanced_gradient
     usual = _PLAIN_RATE if is_enhanced else rate(recording.params)
+    if isinstance(rule, PersistentCD):
+        # Gaps follow the params at once, and the chains lag, so each update amplifies the last.
+        usual *= _known_share(batch) ** (2 if rule.num_steps < _MANY_STEPS else 1)
     peak, encoder = learning_rate or usual, start.params.keys() - recording.params
     step_sizes = 0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False)))
     gains = (
@@ -125,6 +130,11 @@ def default_optimizer(
         # It moves each bias so as to offset its weights' moves. Scaling each entry would undo that.
         step_sizes, epsilon = step_sizes * _SWAMPING_EPSILON, _SWAMPING_EPSILON
     return recording.host.adam(step_sizes, momentum, epsilon), gains
+
+
+def _known_share(batch: Batch) -> float:
+    gaps = sum(int((~batch.model.ops.to_numpy(mask)).sum()) for mask in batch.known.values())
+    return 1 - gaps / sum(math.prod(x.shape) for x in batch.visible.values())
 
 
 def _inner_weights(start: Start) -> list[str]:

@@ -165,12 +165,13 @@ def test_a_step_of_training_follows_the_gradient_of_the_marginal_likelihood(ppl)
         assert_close(result.params[name], x + 0.5 * slopes[name])
 
 
-@pytest.mark.parametrize("recipe", ["exact", "mean field and PCD", "CD", "PL"])
+@pytest.mark.parametrize("recipe", ["exact", "PCD", "mean field and PCD", "CD", "PL"])
 def test_training_on_half_of_the_entries_learns_the_patterns(ppl, recipe):
     ebm, (data, truth, independent) = ppl.ebm, zoo.two_patterns(2000)
     model = ebm.models.RBM(4, 3)
     guide = ebm.MeanFieldGuide(model) if recipe == "mean field and PCD" else None
     objective = {
+        "PCD": ebm.PersistentCD(ebm.BlockGibbs(model)),
         "mean field and PCD": ebm.PersistentCD(ebm.BlockGibbs(model)),
         "CD": ebm.ContrastiveDivergence(ebm.BlockGibbs(model), 5),
         "PL": ebm.PseudoLikelihood(),
