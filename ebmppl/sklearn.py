@@ -200,7 +200,7 @@ class DBM(_Boltzmann):
 
     def _declared(self, ebm: ModuleType, visible: str | None = None) -> Any:
         sizes = [self.n_features_in_, *self.hidden_layer_sizes]
-        return ebm.models.DBM(sizes, visible or self.visible_)
+        return ebm.models.DBM(sizes, visible=visible or self.visible_)
 
     def _codes(self, ebm: ModuleType, rows: np.ndarray) -> Any:
         """Normal units give the hidden ones the same field, and may hold grey levels."""

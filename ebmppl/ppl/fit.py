@@ -257,8 +257,11 @@ def fit(
 
 def _warn_if_unmoved(host: Host, start: Start, params: Params) -> None:
     def is_unmoved(name: str) -> bool:
-        pairs = zip(tree_leaves(start.params[name]), tree_leaves(params[name]), strict=True)
-        return all(np.array_equal(*map(host.ops.to_numpy, pair)) for pair in pairs)
+        """A lone number may be an energy's constant, which nothing could move."""
+        old, new = (
+            list(map(host.ops.to_numpy, tree_leaves(x[name]))) for x in (start.params, params)
+        )
+        return sum(x.size for x in old) > 1 and all(map(np.array_equal, old, new))
 
     if unmoved := list(filter(is_unmoved, start.learned)):
         warn(

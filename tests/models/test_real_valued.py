@@ -110,7 +110,7 @@ def test_the_convolutional_model_is_the_dense_one_written_out(ppl):
     dense = {"W": written_out(W), "phi": written_out(phi).reshape(6, 2, 2).sum(-1)}
     dense |= {"b": [0.2] * 6, "scale": [0.9] * 6, "c": [-0.3] * 2, "mu": [0.5, -0.4] * 2}
     twin, images = (
-        ebm.with_params(ebm.models.SpikeSlabRBM(6, 2, 2), dense),
+        ebm.with_params(ebm.models.SpikeSlabRBM(6, 2, pool_size=2), dense),
         rng.normal(size=(4, 2, 3)),
     )
     expected = ebm.log_likelihood(twin, images.reshape(4, 6)).per_row
