@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
-from ebmppl.arrays import Array, Key, Shape
+from ebmppl.arrays import Array, Key, Shape, jax_backend
 from ebmppl.density import families
 from ebmppl.numpyro.directed import (
     GroupLaplace,
@@ -31,11 +30,8 @@ __all__ = [
 ]
 
 
-def _as_logits(logits: Any) -> Array:
-    return jnp.asarray(logits, jnp.result_type(float, jnp.asarray(logits)))
-
-
 class _Discrete(Distribution):
+    _ops = jax_backend
     has_enumerate_support = True
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
@@ -52,8 +48,7 @@ class Spin(distributions.Spin, _Discrete):
     support = InFamily(families.Spin())
 
     def __init__(self, logits: Array, *, validate_args: bool | None = None) -> None:
-        self.logits = _as_logits(logits)
-        super().__init__(batch_shape=self.logits.shape, validate_args=validate_args)
+        super().__init__(*self._set(logits), validate_args=validate_args)
 
 
 class OneHot(distributions.OneHot, _Discrete):
@@ -64,11 +59,7 @@ class OneHot(distributions.OneHot, _Discrete):
     def __init__(
         self, logits: Array, allow_off: bool = False, *, validate_args: bool | None = None
     ) -> None:
-        self.logits = _as_logits(logits)
-        self.family = families.OneHot.of(self.logits.shape, allow_off)
-        super().__init__(
-            self.logits.shape[:-1], self.logits.shape[-1:], validate_args=validate_args
-        )
+        super().__init__(*self._set(logits, allow_off), validate_args=validate_args)
 
     @constraints.dependent_property(is_discrete=True, event_dim=1)
     def support(self) -> constraints.Constraint:

@@ -44,16 +44,14 @@ class Portable:
             ) from None
 
 
-class _Listed:
+class _Listed(Portable):
     """The mathematics of a discrete distribution, whose host keeps `logits` at their full shape."""
 
     logits: Array
     family: Any
-    batch_shape: Any
-    event_shape: Any
 
     def enumerate_support(self, expand: bool = True) -> Array:
-        ops, count = backend(self.logits), len(self.family.states)
+        ops, count = self._ops, len(self.family.states)
         states = ops.asarray(self.family.states, self.logits)
         states = states.reshape((count, *(1,) * len(self.batch_shape), *self.event_shape))
         return ops.xp.broadcast_to(states, (count, *self.logits.shape)) if expand else states
@@ -64,9 +62,13 @@ class Spin(_Listed):
 
     family = families.Spin()
 
+    def _set(self, logits: Any) -> tuple[Shape, Shape]:
+        self.logits = self._floats(logits)
+        return self.logits.shape, ()
+
     @property
     def mean(self) -> Array:
-        return backend(self.logits).xp.tanh(self.logits / 2)
+        return self._ops.xp.tanh(self.logits / 2)
 
     @property
     def variance(self) -> Array:
@@ -76,7 +78,7 @@ class Spin(_Listed):
         return self.family.sample(key, families.Natural(detached(self.logits) / 2), shape)
 
     def _log_prob(self, value: Array) -> Array:
-        return -backend(self.logits).softplus(-self.logits * value)
+        return -self._ops.softplus(-self.logits * value)
 
 
 class OneHot(_Listed):
@@ -85,6 +87,11 @@ class OneHot(_Listed):
     `allow_off` adds the all-zero vector as a further state, whose logit is 0.
     """
 
+    def _set(self, logits: Any, allow_off: bool) -> tuple[Shape, Shape]:
+        self.logits = self._floats(logits)
+        self.family = families.OneHot.of(self.logits.shape, allow_off)
+        return self.logits.shape[:-1], self.logits.shape[-1:]
+
     @property
     def allow_off(self) -> bool:
         return self.family.allow_off
@@ -92,7 +99,7 @@ class OneHot(_Listed):
     @property
     def mean(self) -> Array:
         normalizer = self.family.log_normalizer(families.Natural(self.logits))
-        return backend(self.logits).xp.exp(self.logits - normalizer)
+        return self._ops.xp.exp(self.logits - normalizer)
 
     @property
     def variance(self) -> Array:

@@ -118,8 +118,8 @@ def _guided_means(batch: Batch, guide: Guided) -> Codes:
 def _rows(batch: Batch, means: Values) -> Values:
     """Each visible layer that has gaps, filled."""
     values = batch.visible | means
-    linear = [link for link in batch.model.links if link.child in _linear(batch)]
-    values |= {link.child: link.drive(values[link.parent]) for link in linear}
+    linear = _linear(batch)
+    values |= {x.child: x.drive(values[x.parent]) for x in batch.model.links if x.child in linear}
     where = batch.model.ops.xp.where
     return {
         name: where(mask, batch.visible[name], values[name]) for name, mask in batch.known.items()

@@ -31,12 +31,8 @@ __all__ = [
 ]
 
 
-def _as_logits(logits: Any) -> Array:
-    tensor = torch_backend.asarray(logits)
-    return tensor[...] if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
-
-
 class _Discrete(TorchDistribution):
+    _ops = torch_backend
     has_enumerate_support = True
 
     def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
@@ -60,8 +56,7 @@ class Spin(distributions.Spin, _Discrete):
     support = InFamily(families.Spin())
 
     def __init__(self, logits: Array, *, validate_args: bool | None = None) -> None:
-        self.logits = _as_logits(logits)
-        super().__init__(self.logits.shape, validate_args=validate_args)
+        super().__init__(*map(torch.Size, self._set(logits)), validate_args=validate_args)
 
 
 class OneHot(distributions.OneHot, _Discrete):
@@ -71,11 +66,7 @@ class OneHot(distributions.OneHot, _Discrete):
     def __init__(
         self, logits: Array, allow_off: bool = False, *, validate_args: bool | None = None
     ) -> None:
-        self.logits = _as_logits(logits)
-        self.family = families.OneHot.of(self.logits.shape, allow_off)
-        super().__init__(
-            self.logits.shape[:-1], self.logits.shape[-1:], validate_args=validate_args
-        )
+        super().__init__(*self._set(logits, allow_off), validate_args=validate_args)
 
     @constraints.dependent_property(is_discrete=True, event_dim=1)
     def support(self) -> constraints.Constraint:
