@@ -4,7 +4,6 @@ import pickle
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 WHOLE_JOB = """
@@ -71,25 +70,3 @@ print(os.environ.get("XLA_FLAGS"))
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, env=environment)
     assert (b"-reduce" in run.stdout) != has_started
     assert (b"computes some sums wrongly" in run.stderr) == has_started
-
-
-def test_a_repr_is_the_call_that_made_the_object(ppl):
-    ebm, rbm = ppl.ebm, ppl.ebm.models.RBM(4, 2)
-
-    def own(v=None):
-        rbm(v)
-
-    tempered = ebm.ParallelTempering(ebm.BlockGibbs(own, num_leapfrog_steps=10), 8)
-    found = [
-        ebm.PersistentCD(tempered, num_steps=5, weight_decay=0.1),
-        ebm.Herding(ebm.freeze(own), np.eye(4)),
-        ebm.PSDGuide(ebm.with_params(rbm, {"b": np.zeros(4)}), alpha=2),
-        ebm.models.Ising((3, 3), 0.5),
-    ]
-    assert [repr(x) for x in found] == [
-        "PersistentCD(ParallelTempering(BlockGibbs(own), num_temperatures=8), num_steps=5, "
-        "weight_decay=0.1)",
-        "Herding(freeze(own), <array (4, 4)>)",
-        "PSDGuide(with_params(RBM(num_visible=4, num_hidden=2), ['b']), alpha=2)",
-        "Ising((3, 3), coupling=0.5)",
-    ]

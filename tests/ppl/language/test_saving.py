@@ -18,7 +18,7 @@ from tests.checks import assert_close
 
 pytestmark = pytest.mark.usefixtures("ctrl_c_raises")
 
-SAVED = Path(__file__).parent.parent / "saved"
+SAVED = Path(__file__).parents[2] / "saved"
 DATA = (np.random.default_rng(0).random((260, 50)) < 0.3).astype(float)
 
 
@@ -102,7 +102,7 @@ def test_the_hosts_own_optimizer_goes_on_in_a_new_process_after_a_kill_in_a_writ
     adam = "numpyro.optim.Adam(0.1)" if ppl.name == "numpyro" else "pyro.optim.Adam({'lr': 0.1})"
     code = f"""
 import os, sys, {ppl.name}, ebmppl.{ppl.name} as ebm
-from tests.ppl.test_saving import small_run
+from tests.ppl.language.test_saving import small_run
 small_run(ebm, sys.argv[1], optimizer={adam}, num_epochs=2)
 os.fsync = lambda file: os._exit(9)
 small_run(ebm, sys.argv[1], optimizer={adam})
