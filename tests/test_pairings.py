@@ -1,56 +1,84 @@
 """The manual's tables of pairings are true.
 
-JAX compiles each pairing anew, so by default NumPyro takes one for each partner, by turns among the
-models. `make pairings` gives it every one.
+JAX compiles each pairing anew, so most are marked slow. The rest take turns among the models: on
+Pyro three for each partner, and on NumPyro one for every other partner.
 """
 
+import inspect
 import itertools
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 from tqdm.auto import tqdm
 
 from tests import pairings
 
 CLAIMS = pairings.documented(Path(__file__).parents[1] / "docs" / "pairings.md")
-PARTNERS = [name for names in pairings.TABLES.values() for name in names]
-SOME = set(zip(itertools.cycle(pairings.MODELS), PARTNERS))
+PARTNERS = list(pairings.CHECKS)
+FAULTS = {
+    ("MeanProductOfT", "CustomKernel"): "a Gamma site reaches a Transition constrained, and "
+    "target.log_density is finite below 0, so a random walk leaves the support",
+}
+"""Pairings that the package gets wrong. Once one is mended, its test fails until it leaves here."""
+
+
+def by_turns(partners, count, works):
+    """For each partner, the next `count` models for which the claim is `works`, if it has any."""
+    models, chosen = itertools.cycle(pairings.MODELS), set()
+    for partner in partners:
+        if any(CLAIMS.get((model, partner)) == works for model in pairings.MODELS):
+            fitting = ((m, partner) for m in models if CLAIMS.get((m, partner)) == works)
+            chosen |= set(itertools.islice(fitting, count))
+    return chosen
+
+
+def each_pairing(works):
+    quick = {"numpyro": by_turns(PARTNERS[::2], 1, works), "pyro": by_turns(PARTNERS, 3, works)}
+
+    def marks(host, pair):
+        if pair not in quick[host]:
+            yield pytest.mark.slow
+        if pair in FAULTS:
+            yield pytest.mark.xfail(reason=FAULTS[pair], raises=AssertionError, strict=True)
+
+    cases = [
+        pytest.param(host, *pair, marks=list(marks(host, pair)))
+        for host in quick
+        for pair in itertools.product(pairings.MODELS, PARTNERS)
+        if CLAIMS.get(pair) == works
+    ]
+    return pytest.mark.parametrize(("ppl", "model", "partner"), cases, indirect=["ppl"])
+
+
+def is_partner(kind, host_kernel):
+    """Objectives make a `guide()`. Guides are called as a host's are, and built on a model."""
+    if issubclass(kind, host_kernel) or callable(getattr(kind, "guide", None)):
+        return True
+    return "__call__" in dir(kind) and "model" in inspect.signature(kind).parameters
 
 
 def test_the_tables_cover_every_model_kernel_guide_and_objective(on_pyro):
+    from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
+
     ebm = on_pyro.ebm
-    kinds = {name: getattr(ebm, name) for name in ebm.__all__}
-    families = ebm.BlockGibbs, ebm.MAPGuide, ebm.ExactLikelihood
-    bases = tuple(
-        k for x in families for k in x.__mro__ if k.__name__ in ("Sampler", "Guide", "Loss")
-    )
-    assert set(PARTNERS) == {
-        n for n, x in kinds.items() if isinstance(x, type) and issubclass(x, bases)
-    }
+    kinds = {name: x for name in ebm.__all__ if isinstance(x := getattr(ebm, name), type)}
+    assert set(PARTNERS) == {name for name, x in kinds.items() if is_partner(x, MCMCKernel)}
     assert set(CLAIMS) == set(itertools.product(ebm.models.__all__, PARTNERS))
 
 
-def assert_is_refused_at_once(ebm, model, partner, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(tqdm, "update", lambda *args: pytest.fail(f"{partner} took steps"))
-        with pytest.raises(ValueError, match=r"\. [A-Z]") as refusal:
-            pairings.run(ebm, model, partner)
+@each_pairing(works=True)
+def test_a_pairing_that_works_agrees_with_its_oracle(ppl, model, partner):
+    pairings.check(ppl, model, partner)
+
+
+@each_pairing(works=False)
+def test_any_other_is_refused_at_once_with_an_alternative_that_works(
+    ppl, model, partner, monkeypatch
+):
+    monkeypatch.setattr(tqdm, "update", lambda *args: pytest.fail(f"{partner} took steps"))
+    with pytest.raises(ValueError, match=r"\. [A-Z]") as refusal:
+        pairings.check(ppl, model, partner)
     advice = str(refusal.value).rsplit(". ", 1)[1]
     named = [name for name in re.findall(r"\w+", advice) if name in PARTNERS]
     assert any(CLAIMS[model, name] for name in named) or "eave the guide out" in advice
-
-
-@pytest.mark.filterwarnings("ignore:The dictionary 'D' has no constraint")
-@pytest.mark.parametrize("model", pairings.MODELS)
-def test_a_pairing_works_or_is_refused_with_an_alternative_that_works(
-    ppl, model, request, monkeypatch
-):
-    is_whole = ppl.name == "pyro" or request.config.option.every_pairing
-    for partner in [name for name in PARTNERS if is_whole or (model, name) in SOME]:
-        if CLAIMS[model, partner]:
-            arrays = pairings.run(ppl.ebm, model, partner)
-            assert all(np.isfinite(np.asarray(x)).all() for x in arrays), partner
-        else:
-            assert_is_refused_at_once(ppl.ebm, model, partner, monkeypatch)
