@@ -1,8 +1,11 @@
+from functools import partial
+
 import numpy as np
 import pytest
+from scipy.stats import sem
 
 import ebmppl
-from tests import zoo
+from tests import swaps, zoo
 from tests.checks import Z, assert_distributed_as, last_draws
 from tests.oracle import Graph, Units
 
@@ -66,6 +69,34 @@ def test_equal_temperatures_always_swap_and_complete_a_trip_every_other_step(ppl
     assert (stats["swap_rate"] == 1).all()
     assert (stats["barrier"] == 0).all()
     assert stats["round_trips"][:, -1].values.tolist() == [10, 10]
+
+
+def assert_swaps_as_enumerated(ppl, graph, rungs_at, sites=None, **options):
+    """The ladder stays put after warm-up, and by the last step every rung is in equilibrium."""
+    gibbs = ppl.ebm.BlockGibbs(zoo.model(ppl, graph), num_leapfrog_steps=3)
+    kernel = ppl.ebm.ParallelTempering(gibbs, 4, **options)
+    draws = run(ppl, kernel, num_chains=5000, num_warmup=20, num_samples=40, thinning=40)
+    betas, rates = (draws.sample_stats[name].values[:, 0] for name in ("beta", "swap_rate"))
+    expected = swaps.swap_rates(graph, rungs_at(betas[0].astype(float)), sites)
+    np.testing.assert_array_less(abs(rates.mean(0) - expected), Z * sem(rates))
+
+
+@pytest.mark.parametrize(("name", "betas"), [("deep", None), ("normal hidden", [0.1, 0.2, 0.7, 1])])
+def test_each_gap_swaps_at_the_enumerated_rate(ppl, name, betas):
+    graph = zoo.ALL[name]
+    assert_swaps_as_enumerated(ppl, graph, partial(swaps.geometric_rungs, graph), betas=betas)
+
+
+@pytest.mark.parametrize(
+    ("name", "unsummed"),
+    [("deep", "h"), pytest.param("continuous factor", "v", marks=pytest.mark.slow)],
+)
+def test_each_gap_along_a_path_swaps_at_the_enumerated_rate(ppl, name, unsummed):
+    """The path goes through weights of the wrong sign, so that a rung taken for another shows."""
+    graph = zoo.ALL[name]
+    path = [{key: scale * x for key, x in graph.params.items()} for scale in (0.1, -0.7)]
+    rungs_at = partial(swaps.path_rungs, graph, path)
+    assert_swaps_as_enumerated(ppl, graph, rungs_at, [unsummed], path=path)
 
 
 def test_only_the_cold_replica_is_kept(ppl, gibbs):
