@@ -75,7 +75,7 @@ def assert_swaps_as_enumerated(ppl, graph, rungs_at, sites=None, **options):
     """The ladder stays put after warm-up, and by the last step every rung is in equilibrium."""
     gibbs = ppl.ebm.BlockGibbs(zoo.model(ppl, graph), num_leapfrog_steps=3)
     kernel = ppl.ebm.ParallelTempering(gibbs, 4, **options)
-    draws = run(ppl, kernel, num_chains=5000, num_warmup=20, num_samples=40, thinning=40)
+    draws = run(ppl, kernel, num_chains=10_000, num_warmup=20, num_samples=40, thinning=40)
     betas, rates = (draws.sample_stats[name].values[:, 0] for name in ("beta", "swap_rate"))
     expected = swaps.swap_rates(graph, rungs_at(betas[0].astype(float)), sites)
     np.testing.assert_array_less(abs(rates.mean(0) - expected), Z * sem(rates))

@@ -77,23 +77,22 @@ def _assert_same_distribution(case, found, expected):
     np.testing.assert_array_less(abs(gaps.sum(0)), limit + 1e-3)
 
 
-def _invariant(make, ppl, case, num_steps=8):
+def _invariant(make, ppl, case, num_steps=8, num_chains=NUM_CHAINS):
     """Chains that start from exact draws move, and end as exact draws."""
-    start = case.draw(NUM_CHAINS)
+    start = case.draw(num_chains)
     options = {"num_warmup": 0, "num_samples": num_steps, "thinning": num_steps}
     kernel = make(ppl.ebm, case.model(ppl.ebm))
     draws, lp = _run(
-        ppl, case, kernel, num_chains=NUM_CHAINS, init_values=case.shaped(start), **options
+        ppl, case, kernel, num_chains=num_chains, init_values=case.shaped(start), **options
     )
     _assert_lp(case, case.params, draws, lp)
     end = {name: x[:, -1] for name, x in draws.items()}
     _assert_same_distribution(case, end, start)
-    _assert_moves(case, start, end)
+    _assert_moves(case, start, end, case.draw(num_chains, seed=1))
 
 
-def _assert_moves(case, start, end):
+def _assert_moves(case, start, end, fresh):
     """Each site changes at least a tenth as often as it does between independent draws."""
-    fresh = case.draw(NUM_CHAINS, seed=1)
     for name, x in start.items():
         moved, most = ((abs(y[name] - x) > 1e-3).mean() for y in (end, fresh))
         # Codes near 1000 all but fix the rows, so short steps can change only those near an edge.
@@ -144,7 +143,7 @@ def exchange(ppl, case):
 
 
 def _plain(name):
-    return partial(_invariant, lambda ebm, m: getattr(ebm, name)(m, num_leapfrog_steps=3))
+    return partial(_invariant, lambda ebm, m: getattr(ebm, name)(m))
 
 
 CHECKS = {
@@ -155,8 +154,12 @@ CHECKS = {
     "ParallelTempering": partial(
         _invariant, lambda ebm, m: ebm.ParallelTempering(gibbs(ebm, m), 3), num_steps=40
     ),
+    # Each transition ends with a plain step, which hides most of any error from fewer chains.
     "TemperedTransitions": partial(
-        _invariant, lambda ebm, m: ebm.TemperedTransitions(gibbs(ebm, m), 3), num_steps=4
+        _invariant,
+        lambda ebm, m: ebm.TemperedTransitions(gibbs(ebm, m), 3),
+        num_steps=2,
+        num_chains=10 * NUM_CHAINS,
     ),
     "CustomKernel": partial(_invariant, lambda ebm, m: ebm.CustomKernel(m, Metropolis())),
     "FastWeights": partial(_driven, _fast_weights),

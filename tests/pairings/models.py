@@ -40,6 +40,8 @@ class Case:
             is_positive = name in POSITIVE
             x = rng.uniform(0.5, 1.2, shape) if is_positive else rng.normal(0, self.spread, shape)
             params[name] = np.asarray(x)
+        if self.name == "BoltzmannMachine":  # or its one pair of hidden units is hardly coupled
+            params["J"] += 1 - np.eye(2)
         if self.has_unit_atoms:
             params["D"] /= np.linalg.norm(params["D"], axis=1, keepdims=True)
         return params

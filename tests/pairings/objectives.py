@@ -1,5 +1,6 @@
 """The check of each objective: one plain step is the gradient of its documented criterion."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,7 +21,7 @@ from tests.pairings.steps import (
     take_step,
 )
 
-NOISE_SCALE, NUM_NOISE_DRAWS = 0.5, 20_000
+NOISE_SCALE, NUM_NOISE_DRAWS = 0.5, 100_000
 DEFAULT_GUIDES = {
     "SparseCoding": guides.verify_map,
     "ConvolutionalSparseCoding": guides.verify_map,
@@ -146,6 +147,8 @@ def denoising_score_matching(ppl, case):
 
 def noise_contrastive(ppl, case):
     """With this much noise the gradient is the likelihood's, with log Z by importance sampling."""
+    if not isinstance(case.density, Enumerated):  # the noise is fitted to them, and must cover p
+        case = replace(case, data=1.6 * case.data)
     step = _step(ppl, case, ppl.ebm.NoiseContrastive(None, NUM_NOISE_DRAWS), NUM_COPIES // 10)
     density, draws = case.density, case.draw(NUM_DRAWS)
     v = draws[density.visible]
