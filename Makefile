@@ -1,25 +1,38 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+DEMO_INSTALLED := .venv/demo-installed
+# Python compiles the few modules that are used when it first imports them.
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+# One thread for each test process, since there is a process for each core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test pairings lint docs benchmarks
+.PHONY: demo install test test-slow test-all pairings lint docs benchmarks
 
-demo: $(INSTALLED)
+demo: $(DEMO_INSTALLED)
 	$(BIN)/python examples/digits.py
 
-# One thread for each test process, since there is a process for each core.
+install: $(INSTALLED)
+
+# tests/conftest.py says which tests are slow.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
+
+test-all: $(INSTALLED)
+	$(PYTEST)
 
 pairings: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/test_pairings.py --every-pairing
+	$(PYTEST) tests/test_pairings.py
 
 docs: $(INSTALLED)
 	$(BIN)/sphinx-build -q -E -W --keep-going docs build/site
 
 # make benchmarks DATA=folder [ONLY="sweep ising"]
 benchmarks: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
+	$(PIP_INSTALL) --editable ".[benchmarks]"
 	$(BIN)/python benchmarks/run_all.py --data $(DATA) $(ONLY)
 
 lint: $(INSTALLED)
@@ -28,9 +41,15 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(INSTALLED): pyproject.toml
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ebmppl needs Python 3.11 or later: make PYTHON=python3.11")'
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[numpyro,pyro,examples,docs,dev]"
+	$(PYTHON) -m venv .venv
+
+$(DEMO_INSTALLED): pyproject.toml | $(BIN)/python
+	$(PIP_INSTALL) --editable ".[numpyro]" matplotlib scikit-learn
 	touch $@
+
+$(INSTALLED): pyproject.toml | $(BIN)/python
+	$(PIP_INSTALL) torch==2.13.0
+	$(PIP_INSTALL) --editable ".[numpyro,pyro,sklearn,examples,docs,dev]"
+	touch $@ $(DEMO_INSTALLED)

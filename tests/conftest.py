@@ -1,3 +1,15 @@
+"""The hosts, JAX's settings, and the two tiers of tests.
+
+`make test` leaves out the slow tier, which `make test-slow` runs. A test is slow if:
+
+- it is marked `slow`, as one that takes over a second or so on Pyro should be; or
+- it is NumPyro's turn of the `ppl` fixture, and isn't marked `quick`. JAX spends seconds compiling
+  for most tests, so a few for each feature are marked.
+
+A test that lists its own hosts, by parametrizing `ppl`, goes by its `slow` marks alone.
+"""
+
+import functools
 import gc
 import importlib.metadata
 import importlib.util
@@ -8,23 +20,48 @@ from pathlib import Path
 
 import pytest
 
+HAS_JAX = importlib.util.find_spec("jaxlib") is not None
+IS_JAX_0_10 = HAS_JAX and importlib.metadata.version("jaxlib").startswith("0.10.")
+
 # JAX reads these when it starts. Parallel chains need two devices, and the tests' tiny programs
 # take far longer to optimize than to run.
 FLAGS = " --xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
-if importlib.util.find_spec("jaxlib") and importlib.metadata.version("jaxlib").startswith("0.10."):
+if IS_JAX_0_10:
     # These more than halve that. An unknown flag is fatal.
     FLAGS += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + FLAGS
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+# Workers, subprocesses and later runs share their compiled programs, however small.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.setdefault("MPLBACKEND", "Agg")
 gc.set_threshold(50_000, 20, 100)  # tracing makes millions of short-lived objects
 
 MAPS, MAX_MAPS = Path("/proc/self/maps"), 25_000
+WAS_SWAPPED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", help='the default device of both hosts, such as "cuda"')
-    parser.addoption("--every-pairing", action="store_true", help="on NumPyro too, which is slow")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        lists_hosts = any("ppl" in mark.args[0] for mark in item.iter_markers("parametrize"))
+        if _host_of(item) == "numpyro" and not (lists_hosts or item.get_closest_marker("quick")):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_mlir_context():
+    """JAX sets up a new one for each program, which is half the cost of lowering a small one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if IS_JAX_0_10:
+            from jax._src.interpreters import mlir
+
+            patch.setattr(mlir, "make_ir_context", functools.cache(mlir.make_ir_context))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -37,10 +74,23 @@ def _room_for_compiled_code():
 
 
 @pytest.fixture(autouse=True)
-def _jaxs_own_threefry(request, monkeypatch):
-    """It compiles faster than our unrolled one, which `test_random` shows to give the same bits."""
-    if importlib.util.find_spec("jax") and not request.module.__name__.endswith("test_random"):
+def _generator(request, monkeypatch):
+    """Tests marked `shipped_generator` draw from our unrolled Threefry, as people do. The rest draw
+    from JAX's own, which compiles faster, and which `test_random` shows to give the same bits."""
+    if not HAS_JAX or _host_of(request.node) == "pyro":
+        return
+    stash = request.config.stash
+    is_swapped = request.node.get_closest_marker("shipped_generator") is None
+    if is_swapped:
         monkeypatch.setattr("ebmppl.arrays.jax_backend._is_fusable", lambda key: False)
+    elif stash.get(WAS_SWAPPED, False):
+        sys.modules["jax"].clear_caches()  # of what was traced with JAX's own
+    stash[WAS_SWAPPED] = is_swapped
+
+
+def _host_of(item):
+    """The host that the `ppl` fixture gives to a test, if it has one."""
+    return item.callspec.params.get("ppl") if hasattr(item, "callspec") else None
 
 
 def _driver(name, request):

@@ -75,6 +75,7 @@ def assert_alike(found, expected):
         assert_close(found[name], np.asarray(x))
 
 
+@pytest.mark.quick
 def test_a_device_that_is_not_there_is_refused(ppl):
     with pytest.raises(ValueError, match="there is no 'cuda:99' here"):
         trained(ppl, "exact", device="cuda:99")

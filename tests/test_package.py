@@ -29,6 +29,7 @@ def test_a_whole_job_on_one_host_never_imports_the_other(ppl):
     assert set(imported) == ({"pyro", "torch"} if ppl.name == "pyro" else {"numpyro", "jax"})
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("host", "library"), [("pyro", "torch"), ("numpyro", "jax")])
 def test_a_missing_host_names_its_extra(host, library):
     code = (

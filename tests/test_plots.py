@@ -32,6 +32,7 @@ def test_the_autocorrelation_of_chains_in_different_modes_stays_high():
     )
 
 
+@pytest.mark.quick
 def test_a_tempered_run_shows_its_own_figures(ppl):
     kernel = ppl.ebm.ParallelTempering(
         ppl.ebm.BlockGibbs(zoo.model(ppl, zoo.RBM)), betas=[0, 0.3, 1]

@@ -61,6 +61,7 @@ def test_a_grid_search_over_a_pipeline_finds_that_codes_need_to_be_switched_on(o
     assert search.best_score_ > 0.9
 
 
+@pytest.mark.quick
 def test_an_imported_rbm_has_the_same_codes_and_free_energies(ppl):
     data = zoo.two_patterns()[0].astype(float)
     theirs = BernoulliRBM(3, random_state=0).fit(data)

@@ -7,6 +7,8 @@ from scipy import stats
 from ebmppl.arrays.threefry import threefry
 from tests.checks import ALPHA, Z
 
+pytestmark = pytest.mark.shipped_generator
+
 # From Random123's kat_vectors: threefry2x32, 20 rounds.
 KNOWN_ANSWERS = [
     ((0, 0), (0, 0), (0x6B200159, 0x99BA4EFE)),
@@ -26,7 +28,6 @@ def test_the_unrolled_generator_is_jaxs_own(on_numpyro):
 
     from ebmppl.arrays import jax_backend
 
-    jax.clear_caches()  # of what other tests traced with JAX's own
     key = jax.random.key(7)
     assert jax_backend._is_fusable(key) or jax.default_backend() != "cpu"
     ours = jax_backend.uniform(key, (33, 5), on_numpyro.array(0))
@@ -47,6 +48,7 @@ def test_bulk_draws_on_torch_are_the_bits_of_numpys_sfc64(on_pyro):
     np.testing.assert_array_equal(ours.numpy().ravel(), (words % 2**23 + 0.5) / 2**23)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("width", [5, 999], ids=["small", "bulk"])
 def test_draws_have_the_right_rate_and_no_correlation(ppl, width):
     levels = np.linspace(0.02, 0.98, width)

@@ -79,6 +79,7 @@ def test_other_input_is_refused(draws, message):
         ebmppl.diagnose(draws)
 
 
+@pytest.mark.quick
 def test_a_model_that_mixes_is_ok_from_both_drivers(ppl):
     kernel = ppl.ebm.BlockGibbs(zoo.model(ppl, zoo.LABELLED))
     draws = ppl.ebm.run_chains(kernel, num_chains=8, seed=0, progress_bar=False)
@@ -89,6 +90,7 @@ def test_a_model_that_mixes_is_ok_from_both_drivers(ppl):
     assert ebmppl.diagnose(ppl.mcmc(kernel, num_chains=4, num_samples=1000)).ok
 
 
+@pytest.mark.quick
 def test_chains_stuck_in_different_modes_are_found(ppl):
     graph = zoo.graph({"v": ("spin", 12), "h": ("spin", 2)}, "vh").with_params(
         {"W_vh": np.full((12, 2), 0.8)}

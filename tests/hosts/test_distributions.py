@@ -10,6 +10,7 @@ KINDS = ["spin", "onehot", "onehot_off"]
 BIAS = np.array([0.3, -1.2, 0.8])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", KINDS)
 def test_draws_densities_and_moments_are_the_oracles(ppl, kind):
     graph = Graph({"x": Units(kind, BIAS)}, {})
@@ -49,6 +50,7 @@ def test_they_pass_through_jit(on_numpyro):
         assert_close(jax.jit(lambda d: d)(distribution).mean, np.asarray(distribution.mean))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("prior", ["spike", "pooled", "group"])
 def test_the_sparse_distributions_have_the_oracles_density_draws_and_moments(ppl, prior):
     coder = coders.Coder(prior)

@@ -152,7 +152,6 @@ def test_a_preprocess_written_in_numpy_is_refused(ppl):
         )
 
 
-@pytest.mark.skipif(not hasattr(numpyro.infer, "Gibbs"), reason="this NumPyro has no Gibbs")
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize("tempered", [False, True])
 def test_a_kernel_is_a_block_of_the_stock_gibbs_beside_nuts(ppl, is_first, tempered):
@@ -167,7 +166,6 @@ def test_a_kernel_is_a_block_of_the_stock_gibbs_beside_nuts(ppl, is_first, tempe
         assert_chain_means(x, graph.table().mean(name))
 
 
-@pytest.mark.skipif(not hasattr(numpyro.infer, "Gibbs"), reason="this NumPyro has no Gibbs")
 def test_replicas_that_other_blocks_would_outdate_are_refused(ppl):
     kernel = ppl.ebm.ParallelTempering(ppl.ebm.BlockGibbs(zoo.model(ppl, RBM)))
     with pytest.raises(ValueError, match="can't be a block.*TemperedTransitions"):

@@ -100,6 +100,7 @@ def shaped(graph, values):
     return {n: x.reshape(*x.shape[:-1], *graph.layers[n].bias.shape) for n, x in values.items()}
 
 
+@pytest.mark.shipped_generator
 @pairings(zoo.ALL)
 def test_it_keeps_the_distribution_reaches_it_and_reports_the_log_density(ppl, draw, run, name):
     """Three checks in one test, because they share their compiled code."""
@@ -116,6 +117,8 @@ def test_it_keeps_the_distribution_reaches_it_and_reports_the_log_density(ppl, d
     assert_close(draws.sample_stats["lp"][:, 0], graph.log_density(values))
 
 
+@pytest.mark.shipped_generator
+@pytest.mark.quick
 @each_kernel
 def test_it_runs_under_the_stock_mcmc(ppl, make_kernel):
     mcmc = ppl.mcmc(make_kernel(zoo.model(ppl, zoo.RBM)), num_chains=2, num_samples=600)
@@ -156,6 +159,7 @@ def test_each_row_of_a_clamp_has_its_own_gaps(ppl, run):
         assert_distributed_as({n: x[:, i] for n, x in draws.items()}, zoo.RBM, zoo.RBM.table(v=row))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["BlockGibbs"])
 def test_two_spins_with_a_unit_coupling_agree_with_probability_0_881(ppl, run):
     pair = Graph(dict.fromkeys("vh", Units("spin", np.zeros(1))), {("v", "h"): np.ones((1, 1))})
@@ -184,10 +188,12 @@ def test_a_run_resumed_from_its_last_draws_goes_on_converging(ppl, run, kind):
     assert_distributed_as(state, zoo.RBM, zoo.RBM.table())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("kind", "name"), [*((k, "deep") for k in KERNELS), ("BlockGibbs", "discrete factor")]
 )
 def test_new_weights_need_no_compilation(ppl, run, name):
+    """JAX reports a program that it takes from the cache on disk as a compilation too."""
     if ppl.name != "numpyro":
         pytest.skip("torch compiles nothing")
     import jax.monitoring

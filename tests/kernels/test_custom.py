@@ -33,6 +33,7 @@ def test_detailed_balance_is_never_assumed(ppl):
         ppl.ebm.run_chains(ppl.ebm.CustomKernel(clamped, Unvouched()), progress_bar=False)
 
 
+@pytest.mark.quick
 def test_a_faulty_transition_is_named(ppl):
     with pytest.raises(ValueError, match="Forgetful.move must return a dict"):
         ppl.ebm.run_chains(

@@ -42,6 +42,7 @@ def test_herding_matches_the_datas_moments_as_one_over_t(ppl, graph):
     assert "doesn't leave the model's distribution invariant" in report.notes[0]
 
 
+@pytest.mark.quick
 def test_herding_with_hidden_layers_follows_the_rule_step_by_step(ppl):
     """Beside the rule in NumPy, which also gives the clamped time averages to compare with."""
     graph, step_size = zoo.graph({"v": ("spin", 6), "h": ("spin", 3)}, "vh"), 0.37
@@ -92,6 +93,7 @@ def test_a_herding_run_that_has_not_caught_up_is_reported(ppl):
     assert [problem.kind for problem in report.problems] == ["moment_error"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("driver", ["run_chains", "MCMC", "tempered"])
 def test_fast_weights_follow_their_rule_and_take_each_chain_to_both_modes(ppl, driver):
     data, (step_size, decay) = np.array([[1] * 8] * 3 + [[-1] * 8] * 7), (0.3, 0.99)

@@ -50,10 +50,12 @@ def test_it_can_be_tempered(ppl, kind, prior):
     check_keeps_and_reaches(ppl, Coder(prior), tempered, 60 if kind == "ParallelTempering" else 20)
 
 
+@pytest.mark.quick
 def test_informed_kernels_sample_binary_codes_too(ppl):
     check_keeps_and_reaches(ppl, Coder("bernoulli", True), ppl.ebm.GibbsWithGradients, 40)
 
 
+@pytest.mark.quick
 def test_three_spikes_have_the_eight_state_posterior_and_explain_each_other_away(ppl):
     D, v = np.array([[1.0, 0.0], [0.96, 0.28], [0.0, 1.0]]), np.array([[3.0, 0.4]])
     params = {"D": D, "b": np.zeros(2), "spike_logits": np.array([-2.0, -1.5, -1.0])}
@@ -122,6 +124,7 @@ def test_codes_that_reach_their_child_through_a_function_are_still_sampled_right
     coder.assert_posterior(h[:, 0], coder.rows[0])
 
 
+@pytest.mark.quick
 def test_explain_names_each_update(ppl):
     updates = {"spike": "unit by unit", "normal": "jointly", "laplace": "HMC"}
     for prior, update in updates.items():

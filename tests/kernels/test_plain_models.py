@@ -95,6 +95,7 @@ def test_any_dependence_on_a_layer_is_honoured(ppl, body, tempered):
     )
 
 
+@pytest.mark.quick
 def test_explain_says_which_sites_are_conjugate_and_why(ppl):
     rows = ppl.ebm.explain(lambda: function_of_a_layer(ppl)).splitlines()
     assert "informed Metropolis  the coupling 'more' takes a function of it" in rows[1]
@@ -173,6 +174,7 @@ def test_rows_of_data_each_get_their_own_posterior(ppl):
         assert_distributed_as({n: x[:, i] for n, x in draws.items()}, graph, graph.table(v=row))
 
 
+@pytest.mark.quick
 def test_a_changed_constant_is_never_served_from_old_compiled_code(ppl):
     field = np.zeros(3)
 
@@ -197,6 +199,7 @@ def test_a_directed_model_has_the_likelihood_of_its_root(ppl, through):
     assert_close(ppl.ebm.encode(model, data)["h"], special.expit(data @ W))
 
 
+@pytest.mark.quick
 def test_a_continuous_energy_is_trained_by_persistent_hmc_chains(ppl):
     def model(x=None):
         tilt = ppl.param("tilt", ppl.array([0, 0]))
@@ -281,6 +284,7 @@ def test_a_site_that_never_moves_is_reported_though_others_do(ppl):
     assert "No unit of 'x' ever changes" in str(ebmppl.diagnose(draws))
 
 
+@pytest.mark.quick
 def test_a_plain_normal_shows_no_divergence(ppl):
     def model():
         z = ppl.sample("z", ppl.dist.Normal(ppl.array(0.0), 1.0))

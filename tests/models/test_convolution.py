@@ -31,6 +31,7 @@ def written_out(filters, image_shape, stride=1, pool=1):
     return matrix.reshape(np.prod(image_shape), -1)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("stride", "pool", "is_flipped"), [(1, 1, False), (2, 1, True), (1, 3, True), (1, 3, False)]
 )

@@ -54,6 +54,7 @@ def best_bound(graph):
     return np.array(bounds) - graph.table().log_mass
 
 
+@pytest.mark.quick
 def test_normal_visibles_and_labels_have_the_oracles_likelihood(ppl):
     graph = zoo.graph(
         {"v": ("normal", 1), "h": ("bernoulli", 2), "g": ("bernoulli", 2), "y": ("onehot", 3)},
@@ -86,6 +87,7 @@ def test_its_sweeps_reach_the_joint(ppl, model):
     assert_distributed_as(dict(zip("vhgf", draws.values(), strict=True)), GRAPH, GRAPH.table())
 
 
+@pytest.mark.quick
 def test_no_sweep_lowers_the_bound_and_it_ends_at_its_best_below_the_likelihood(ppl, model):
     guides = [ppl.ebm.MeanFieldGuide(model, tolerance=1e-6, max_steps=n) for n in (1, 2, 3, 100)]
     bounds = [ppl.ebm.log_likelihood(model, ROWS, "variational", guide=g).per_row for g in guides]

@@ -60,6 +60,7 @@ def model(ppl):
     return ppl.ebm.with_params(ppl.ebm.models.DBN([3, 2, 2, 2]), PARAMS)
 
 
+@pytest.mark.quick
 def test_the_likelihood_and_its_bounds(ppl, model, guide):
     truth = special.logsumexp(joint(PARAMS)[0b101])
     assert_close(ppl.ebm.log_likelihood(model, ROW).value, truth)

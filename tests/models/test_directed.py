@@ -47,6 +47,7 @@ def test_the_gaussian_models_reach_scikit_learns_maximum(ppl, ours, theirs):
     assert result.guide is None
 
 
+@pytest.mark.quick
 def test_ica_separates_sources_whose_mixing_is_not_orthogonal(ppl):
     mixing = np.array([[1, 0.6, 0], [0.5, 1, 0.3], [0, 0.5, 1]])
     sources = np.random.default_rng(0).laplace(size=(2000, 3))
@@ -55,6 +56,7 @@ def test_ica_separates_sources_whose_mixing_is_not_orthogonal(ppl):
     assert coders.best_cosines(sources.T, codes.T).min() > 0.99
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("wake_sleep", [False, True])
 def test_a_belief_net_learns_two_patterns(ppl, wake_sleep):
     data, truth, independent = zoo.two_patterns()
@@ -69,6 +71,7 @@ def test_a_belief_net_learns_two_patterns(ppl, wake_sleep):
     assert bound.value < exact.value
 
 
+@pytest.mark.quick
 def test_decode_is_the_dictionary_times_the_codes(ppl):
     atoms, _ = coders.planted(5, 4, 1)
     codes = np.random.default_rng(0).normal(size=(3, 5))

@@ -42,6 +42,7 @@ def test_an_ising_model_has_its_stated_density(ppl, options, edges):
     assert_close(ppl.ebm.log_partition(model).value, graph.table().log_mass)
 
 
+@pytest.mark.quick
 def test_a_potts_model_has_its_stated_density(ppl):
     edges, weights, field = [(0, 1), (1, 2), (2, 0), (2, 3)], [0.9, -0.6, 0.4, 1.1], [0.3, 0, -0.4]
     W = np.kron(matrix(edges, weights, 4), np.eye(3))
@@ -51,6 +52,7 @@ def test_a_potts_model_has_its_stated_density(ppl):
     assert_distributed_as(draws, graph, graph.table())
 
 
+@pytest.mark.quick
 def test_a_boltzmann_machine_counts_each_pair_once(ppl):
     graph = zoo.SELF_COUPLED["full matrix"]
     graph = Graph({n: Units("bernoulli", x.bias) for n, x in graph.layers.items()}, graph.weights)
@@ -88,6 +90,8 @@ def test_a_large_graph_has_its_exact_bond_strength_however_it_is_given(ppl, form
     assert abs(bonds.mean() - np.tanh(0.5)) < Z * stats.sem(bonds)
 
 
+@pytest.mark.shipped_generator
+@pytest.mark.quick
 def test_a_lattice_has_onsagers_energy(ppl):
     coupling = 0.25
     modulus = 2 * np.sinh(2 * coupling) / np.cosh(2 * coupling) ** 2

@@ -55,6 +55,7 @@ def test_samples_have_the_moments_of_the_joint(ppl, name, is_tempered):
         assert_means(draws[site] * v[:, :1], probs @ (means * PLANE[:, :1]))
 
 
+@pytest.mark.quick
 def test_spikes_set_the_precision_of_an_exact_conditional(ppl):
     p, h = CASES["mu"].params, np.array([0.0, 0.0, 1.5, -0.5])
     model = CASES["mu"].model(ppl)
@@ -96,6 +97,7 @@ def test_fit_comes_near_the_planted_likelihood_from_the_declared_start(ppl, name
     assert case.log_mass(data, params).mean() - case.log_z(params) > planted - 0.05
 
 
+@pytest.mark.quick
 def test_the_convolutional_model_is_the_dense_one_written_out(ppl):
     rng, ebm = np.random.default_rng(0), ppl.ebm
     W, phi = rng.normal(0, 0.5, (2, 1, 2, 2)), rng.uniform(0.1, 0.5, (2, 1, 2, 2))

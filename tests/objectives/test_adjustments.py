@@ -20,6 +20,7 @@ def step_of(ppl, kind, graph=zoo.RBM, **options):
     return ascent(ppl.svi(model, objective, 0.0), graph.params, data)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["ContrastiveDivergence", "PersistentCD"])
 def test_the_enhanced_gradient_is_a_difference_of_covariances(ppl, kind):
     table, rows = zoo.RBM.table(), [zoo.RBM.table(v=v) for v in DATA]
@@ -36,6 +37,7 @@ def test_the_enhanced_gradient_is_a_difference_of_covariances(ppl, kind):
         assert_close(found[name], x, tolerance=Z / NUM_CHAINS**0.5)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["PersistentCD", "FastPersistentCD"])
 def test_the_penalties_add_their_own_gradients(ppl, kind):
     def penalty(params):

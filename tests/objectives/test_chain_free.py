@@ -53,6 +53,7 @@ def test_the_value_and_gradient_are_those_of_the_enumerated_conditionals(ppl, ki
         assert_close(x * is_used, slopes[param] * is_used)
 
 
+@pytest.mark.quick
 def test_a_sum_over_many_units_goes_in_chunks_and_a_sample_of_them_is_unbiased(ppl):
     rng = np.random.default_rng(0)
     p = {"W": rng.normal(0, 0.3, (45, 400)), "b": rng.normal(size=45), "c": rng.normal(size=400)}
@@ -80,6 +81,7 @@ def score_and_laplacian(case, params, v, step=1e-3):
     return (up - down) / (2 * step), (up + down - 2 * log_mass(v)[:, None]).sum(-1) / step**2
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["gaussian", "mu", "mPoT"])
 def test_score_matching_has_hyvarinens_value_and_gradient(ppl, name):
     case, v = CASES[name], np.array([[0.3, -1.1], [1.0, 0.7]])
@@ -149,6 +151,7 @@ def test_a_planted_rbm_is_recovered(ppl, kind, options):
     assert np.exp(truth) @ (truth - found) < 50 / (2 * count)
 
 
+@pytest.mark.quick
 def test_noise_contrastive_has_no_gradient_at_the_truth_even_in_small_batches(ppl):
     """Noise that was fitted to the row itself would pull hard here."""
     svi, steps = ppl.svi(zoo.model(ppl, zoo.RBM), ppl.ebm.NoiseContrastive(num_samples=5), 1e-3), []

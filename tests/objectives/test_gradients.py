@@ -50,6 +50,7 @@ def test_the_exact_objective_has_the_likelihoods_value_and_gradient(ppl, graph):
         assert_close(found[name], x)
 
 
+@pytest.mark.quick
 def test_the_exact_gradient_is_right_when_the_sum_goes_in_chunks(ppl):
     from tests.partition.test_exact import paired_units
 
@@ -60,6 +61,7 @@ def test_the_exact_gradient_is_right_when_the_sum_goes_in_chunks(ppl):
     assert_close(ascent(svi, graph.params, data)["b_v"], 1 - on)
 
 
+@pytest.mark.shipped_generator
 @each_graph
 def test_persistent_chains_reach_equilibrium_and_give_the_likelihoods_gradient(ppl, graph):
     model, data = zoo.model(ppl, graph), zoo.rows(graph, 3)
@@ -120,6 +122,8 @@ def test_cd_has_the_gradient_of_exactly_k_steps_from_the_data(ppl, name, num_ste
     assert_within_error(ascent(svi, graph.params, data), expected, graph, len(data))
 
 
+@pytest.mark.shipped_generator
+@pytest.mark.quick
 def test_long_cd_gives_the_likelihoods_gradient_with_two_visible_layers(ppl):
     graph, v, y = zoo.LABELLED, np.array([[1.0, 1, 0]]), np.array([[0.0, 1, 0]])
     model = zoo.model(ppl, graph, visible="vy")
@@ -130,6 +134,7 @@ def test_long_cd_gives_the_likelihoods_gradient_with_two_visible_layers(ppl):
     assert_within_error(found, exact_ascent(graph, v=v, y=y), graph, NUM_CHAINS)
 
 
+@pytest.mark.quick
 def test_chains_run_on_the_model_being_trained_and_not_the_kernels(ppl):
     other = zoo.model(ppl, zoo.RBM.with_params({"W_vh": np.zeros((3, 2))}))
     objective = ppl.ebm.PersistentCD(ppl.ebm.BlockGibbs(other), NUM_CHAINS, num_steps=30)

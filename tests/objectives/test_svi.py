@@ -58,6 +58,7 @@ def test_evaluating_the_loss_moves_no_chain(ppl):
     assert_close(svi.params["b_v"], [(1 - mean_after_two_sweeps) / 2], tolerance=5 * 0.5 / 200)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["cd", "pcd", "exact"])
 def test_training_from_the_declared_values_raises_the_likelihood(ppl, kind):
     data, truth, independent = zoo.two_patterns()
@@ -75,6 +76,7 @@ def test_training_from_the_declared_values_raises_the_likelihood(ppl, kind):
     assert reached.value > (truth + independent) / 2
 
 
+@pytest.mark.quick
 def test_persistent_chains_without_their_guide_are_refused(ppl):
     model = zoo.model(ppl, zoo.RBM)
     with pytest.raises(ValueError, match=r"no state.*objective\.guide\(\)"):
@@ -113,6 +115,7 @@ def test_a_first_batch_outside_the_support_is_refused(ppl):
         ppl.svi(model, pcd(ppl, model), 0.1).step(255 * DATA)
 
 
+@pytest.mark.quick
 def test_a_later_batch_outside_the_support_is_not_trained_on_quietly(ppl):
     model = zoo.model(ppl, zoo.RBM)
     svi = ppl.svi(model, pcd(ppl, model), 0.1)

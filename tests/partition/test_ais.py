@@ -10,6 +10,7 @@ def ais(ppl, model, **options):
     return ppl.ebm.log_partition(model, method="ais", progress_bar=False, **options)
 
 
+@pytest.mark.shipped_generator
 @pytest.mark.parametrize("graph", zoo.ALL.values(), ids=zoo.ALL)
 def test_the_estimate_is_within_its_error_of_the_enumerated_log_z(ppl, graph):
     z = ais(ppl, zoo.model(ppl, graph), num_chains=2000, num_temperatures=30)
@@ -29,6 +30,7 @@ def test_the_mean_weight_is_z_even_on_a_short_ladder(ppl, num_temperatures):
     assert abs(z.value - graph.table().log_mass) < Z * z.stderr
 
 
+@pytest.mark.quick
 def test_a_ladder_longer_than_one_compiled_run_skips_no_rung(ppl):
     data = np.zeros((50, 3))
     z = ais(ppl, zoo.model(ppl, zoo.RBM), data=data, num_chains=20_000, num_temperatures=403)
@@ -64,6 +66,7 @@ def test_dominant_weights_bring_a_warning(ppl):
         ais(ppl, zoo.model(ppl, graph), num_temperatures=3)
 
 
+@pytest.mark.quick
 def test_a_likelihood_carries_the_error_of_its_log_z(ppl):
     model, data = zoo.model(ppl, zoo.GAUSSIAN), zoo.rows(zoo.GAUSSIAN, 20)
     options = {"num_temperatures": 50, "seed": 4}

@@ -32,6 +32,7 @@ def test_the_annealed_bound_meets_the_likelihood_and_says_that_it_is_a_bound(ppl
     assert abs(found.value - coder.log_likelihoods().mean()) < Z * found.stderr + GRID_ERROR
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "coder", [Coder("spike"), Coder("bernoulli", True), Coder("normal")], ids=str
 )
@@ -56,6 +57,7 @@ def test_a_gaussian_model_with_little_noise_keeps_its_accuracy(ppl):
     assert_close(ppl.ebm.log_likelihood(model, rows).per_row, truth, tolerance=60 * 1e-4)
 
 
+@pytest.mark.quick
 def test_two_linear_gaussian_layers_are_integrated_together(ppl):
     top = np.array([[0.8, -0.5]])
 

@@ -82,6 +82,7 @@ def test_coupled_normal_layers_are_a_multivariate_normal(ppl):
     assert_close(ppl.ebm.log_likelihood(zoo.model(ppl, graph), data).per_row, expected)
 
 
+@pytest.mark.quick
 def test_log_z_is_the_textbook_one_less_the_softplus_of_both_biases(ppl):
     W, b, c = (zoo.RBM.params[name] for name in ("W_vh", "b_v", "b_h"))
     v, h = zoo.RBM.table().values.values()
@@ -156,6 +157,7 @@ def test_an_exact_sum_over_large_coupled_hidden_layers_is_refused(ppl):
             function(model, rows)
 
 
+@pytest.mark.quick
 def test_logits_of_a_hundred_give_finite_figures_and_gradients(ppl):
     graph = zoo.RBM.with_params({"b_v": np.array([100.0, -100, 0]), "b_h": np.array([-100.0, 100])})
     model, data = zoo.model(ppl, graph), np.array([[0.0, 1, 1], [1, 0, 0]])
@@ -165,6 +167,7 @@ def test_logits_of_a_hundred_give_finite_figures_and_gradients(ppl):
     assert_close(svi.params["b_v"][:2], [99, -99])
 
 
+@pytest.mark.quick
 def test_float64_is_kept_when_the_host_is_set_to_it(ppl):
     data = zoo.rows(zoo.DEEP, 3)
     with ppl.float64():

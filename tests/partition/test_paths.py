@@ -54,6 +54,7 @@ def test_swaps_along_a_path_cross_between_modes_under_the_stock_mcmc(ppl):
     assert np.abs(np.diff(draws[0, :, 0])).sum() > 50
 
 
+@pytest.mark.quick
 def test_fit_tracks_log_z_within_its_error(ppl):
     ebm, data, exact = ppl.ebm, clusters(3000), []
 
@@ -73,6 +74,7 @@ def test_fit_tracks_log_z_within_its_error(ppl):
     assert "log likelihood" in [x.get_ylabel() for x in ebmppl.plots.learning_curves(result).axes]
 
 
+@pytest.mark.quick
 def test_fit_keeps_snapshots_that_serve_as_a_path(ppl):
     ebm, data = ppl.ebm, zoo.two_patterns()[0]
     result = ebm.fit(ebm.models.RBM(4, 3), data, num_epochs=40, num_snapshots=4, **QUIET)

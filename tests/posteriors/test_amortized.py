@@ -87,6 +87,7 @@ def test_without_one_the_sampled_gradient_is_unbiased(ppl, coder):
     assert_mean_gradient(svi, params, ppl.array(np.tile(v, (4000, 1))), expected)
 
 
+@pytest.mark.quick
 def test_wake_sleep_follows_the_elbo_awake_and_the_dreams_asleep(ppl):
     coder = Coder("bernoulli", True)
     model, guide, params = linear_guide(ppl, coder)
@@ -147,6 +148,7 @@ def test_any_network_learns_the_posterior_means_of_a_frozen_gaussian_model(ppl):
         assert 0.5 * ((error @ precision) * error).sum(-1).mean() <= gap - least_gap + 1e-4
 
 
+@pytest.mark.quick
 def test_a_neural_decoder_trains_with_the_default_guide(ppl):
     rng = np.random.default_rng(0)
     rows = 2 * np.tanh(rng.normal(size=(400, 1))) * [1, -1, 1] + 0.3 * rng.normal(size=(400, 3))

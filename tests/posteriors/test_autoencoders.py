@@ -73,6 +73,7 @@ def test_the_contractive_loss_has_the_whole_jacobian(ppl, kind, tied):
     )
 
 
+@pytest.mark.quick
 def test_the_sparse_losses_are_l1_and_kl(ppl):
     params = PARAMS | {"D": PARAMS["D"] / np.linalg.norm(PARAMS["D"], axis=1, keepdims=True)}
     own, rows = {name: x for name, x in params.items() if name != "D"}, RNG.normal(size=(5, 3))
@@ -114,6 +115,7 @@ def test_the_random_losses_have_their_expected_gradients(ppl, kind):
     check_gradient(ppl, model, PARAMS, rows, loss, Z / np.sqrt(count), **options)
 
 
+@pytest.mark.quick
 def test_the_denoising_chain_has_its_transitions_stationary_distribution(ppl):
     ebm = ppl.ebm
     guide = ebm.AutoencoderGuide(

@@ -35,6 +35,7 @@ def spiked_elbo(v, logits, loc, log_scale):
     return (probs.prod(-1) * (Coder("spike").log_joint(v, h) - log_q.sum(-1))).sum()
 
 
+@pytest.mark.quick
 def test_it_is_exact_for_a_gaussian_model(ppl):
     coder = Coder("normal")
     model = coders.model(ppl, coder)
@@ -42,6 +43,7 @@ def test_it_is_exact_for_a_gaussian_model(ppl):
     assert_close(means(ppl, model, coder.rows)["h"], coder.means())
 
 
+@pytest.mark.quick
 def test_spikes_and_slabs_reach_the_best_elbo_of_their_family(ppl):
     model, rows = coders.model(ppl, Coder("spike")), coders.REAL_ROWS
     found, codes = bound(ppl, model, rows, tolerance=1e-5), means(ppl, model, rows, tolerance=1e-5)

@@ -29,6 +29,7 @@ def test_the_penalty_is_the_declared_priors(ppl):
     assert codes[0, 1] == 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("prior", ["laplace", "nonnegative"])
 def test_codes_are_the_lassos_with_its_exact_zeros(ppl, prior):
     truth = lasso(ATOMS, ROWS, 0.4**2 / 0.5, positive=prior == "nonnegative")

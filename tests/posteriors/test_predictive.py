@@ -36,6 +36,7 @@ def model(ppl):
     return coders.sparse_coding(ppl, ATOMS, prior_scale=1 / PENALTY)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("num_layers", [1, 4])
 def test_lista_is_ista_before_training(ppl, model, num_layers):
     guide = ppl.ebm.LISTAGuide(model, num_layers=num_layers)
@@ -91,6 +92,7 @@ def test_psd_descends_the_joint_objective_at_codes_that_minimize_it(ppl, encoder
         assert_close(params[name] - svi.params[name], slope, tolerance=1e-3)
 
 
+@pytest.mark.quick
 def test_psd_learns_its_dictionary_and_refinement_closes_the_gap(ppl):
     ebm = ppl.ebm
     model = ebm.models.SparseCoding(10, 16, prior_scale=1 / PENALTY)

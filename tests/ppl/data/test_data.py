@@ -70,6 +70,7 @@ def test_every_form_trains_alike(ppl, form):
     assert_close(found.params["W"], np.asarray(plain.params["W"]))
 
 
+@pytest.mark.quick
 def test_rows_beyond_one_block_are_all_read_in_order(ppl):
     model, picks = zoo.ready_made(ppl, zoo.RBM), np.random.default_rng(0).integers(4, size=4001)
     assert_close(ppl.ebm.log_likelihood(model, ROWS[picks]).per_row, EXPECTED[picks])
@@ -124,6 +125,7 @@ def test_bad_data_are_refused_by_every_entry_point(ppl, case):
             call()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
@@ -161,6 +163,7 @@ def test_nan_in_a_covariate_is_refused(ppl):
         ppl.ebm.free_energy(model, (np.zeros((4500, 3)), with_last_entry(np.nan)))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "levels", [np.uint8([0, 51, 255]), np.float32([0, 0.2, 1])], ids=["uint8", "float"]
 )

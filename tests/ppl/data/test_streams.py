@@ -62,6 +62,7 @@ def test_training_is_the_same_as_on_an_array(ppl, form, tmp_path):
     assert_close(found.history["valid_log_likelihood"], plain.history["valid_log_likelihood"])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_an_epoch_of_a_loader_uses_every_row_once(ppl, shuffles):
     """While the loc is near 0, each row moves it by its own value."""

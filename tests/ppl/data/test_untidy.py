@@ -32,6 +32,7 @@ def test_a_weight_counts_as_that_many_copies_of_its_row(ppl, rule):
     assert_close(found.history["valid_log_likelihood"], copied.history["valid_log_likelihood"])
 
 
+@pytest.mark.quick
 def test_fractional_weights_set_the_means(ppl):
     rows, weights = np.tile([[1], [0]], (500, 1)), np.tile([0.007, 0.003], 500)
     model = ppl.ebm.with_params(ppl.ebm.models.RBM(1, 1), {"b": [-1.0]})
@@ -98,6 +99,7 @@ def test_tempering_never_proposes_a_one_hot_unit_that_is_pinned_off(ppl):
     assert_close(draws.sample_stats["swap_rate"].min(), 1.0, 1e-3)
 
 
+@pytest.mark.quick
 def test_column_names_become_coordinates(ppl, named):
     kernel = ppl.ebm.BlockGibbs(named.model)
     own = ppl.ebm.run_chains(kernel, num_chains=2, num_warmup=0, num_samples=3, **QUIET)
@@ -140,6 +142,7 @@ def pinned():
     ]
 
 
+@pytest.mark.quick
 def test_an_infinite_bias_pins_its_unit(ppl):
     (infinite, graph), ebm = pinned(), ppl.ebm
     model, rows = zoo.model(ppl, infinite), np.array([[1, 0, 0], [1, 1, 0]])

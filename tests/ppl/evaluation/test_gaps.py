@@ -50,6 +50,7 @@ def test_a_gap_in_a_late_block_counts_and_whole_data_come_back_as_they_are(ppl):
     assert_close(ppl.ebm.impute(model, rows[:5]), rows[:5], 0)
 
 
+@pytest.mark.quick
 def test_a_missing_label_is_classified(ppl):
     graph, labels = zoo.LABELLED, np.array([[NAN] * 3, [0, 1, 0], [NAN] * 3, [1, 0, 0]])
     v, y = ppl.ebm.impute(zoo.model(ppl, graph, "vy"), (ROWS, labels))
@@ -154,6 +155,7 @@ def test_a_belief_net_sums_its_missing_children_out(ppl):
     assert_close(ppl.ebm.impute(model, ROWS), means(graph, ROWS, "v"))
 
 
+@pytest.mark.quick
 def test_a_step_of_training_follows_the_gradient_of_the_marginal_likelihood(ppl):
     graph = zoo.RBM
     options = {"num_epochs": 1, "center": False, **GAPS, **QUIET}

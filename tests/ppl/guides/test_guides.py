@@ -30,6 +30,7 @@ def test_each_guide_trains_a_dictionary_under_the_stock_svi_and_elbo(ppl, kind):
     )
 
 
+@pytest.mark.quick
 def test_mean_field_under_the_stock_elbo_has_the_likelihoods_value_and_gradient(ppl):
     def log_likelihood(p):
         covariance = p["D"].T * p["scale"] ** 2 @ p["D"] + np.diag(p["noise"] ** 2)
@@ -77,6 +78,7 @@ def test_a_guide_built_on_other_values_than_the_frozen_ones_is_refused(ppl):
         svi.step(ppl.array(ROWS))
 
 
+@pytest.mark.quick
 def test_fit_trains_only_what_is_not_frozen(ppl):
     params = {"W": np.full((3, 2), 0.5), "b": np.zeros(3), "c": np.zeros(2)}
     model = ppl.ebm.with_params(ppl.ebm.models.RBM(3, 2), params)

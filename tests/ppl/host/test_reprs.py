@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 
 
+@pytest.mark.quick
 def test_a_repr_is_the_call_that_made_the_object(ppl):
     ebm, rbm = ppl.ebm, ppl.ebm.models.RBM(4, 2)
 

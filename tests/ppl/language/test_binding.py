@@ -12,6 +12,7 @@ LOG_Z = RBM.table().log_mass
 ZEROS = RBM.with_params({name: 0 * x for name, x in RBM.params.items()})
 
 
+@pytest.mark.quick
 def test_the_outer_binding_wins_and_the_rest_is_kept(ppl):
     inner = zoo.model(ppl, RBM.with_params({"W_vh": np.ones((3, 2))}))
     model = ppl.ebm.with_params(inner, {"W_vh": RBM.params["W_vh"].tolist()})
@@ -77,6 +78,7 @@ def test_a_clamp_that_does_not_fit_is_refused(ppl, name, values, message):
         ppl.ebm.log_partition(ppl.ebm.clamp(zoo.model(ppl, zoo.GRAPHS[name]), values))
 
 
+@pytest.mark.quick
 def test_a_clamp_with_rows_has_the_hosts_density_too(ppl):
     v, h = zoo.rows(RBM, 4), zoo.rows(RBM, 4, "h")
     model = ppl.ebm.clamp(zoo.model(ppl, RBM), {"v": v})

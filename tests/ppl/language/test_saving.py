@@ -66,6 +66,7 @@ def test_either_host_opens_what_the_other_saved_with_its_guide(on_numpyro, on_py
         assert_close(codes, np.asarray(writer.encode(result.model, data, result.guide)["h"]))
 
 
+@pytest.mark.quick
 def test_nested_strided_and_scalar_arrays_come_back_whole(ppl, tmp_path):
     W, file = np.arange(6.0).reshape(2, 3), tmp_path / "p"
     ppl.ebm.save(file, {"a": {"b": [ppl.array(W).T, (W[:, ::2],)]}, "a/b/0": np.float32(0.5)})
@@ -79,6 +80,7 @@ def test_nested_strided_and_scalar_arrays_come_back_whole(ppl, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["p"]
 
 
+@pytest.mark.quick
 def test_a_run_that_ctrl_c_stopped_within_an_epoch_resumes_exactly(ppl, tmp_path, monkeypatch):
     update = tqdm.update
 
@@ -160,6 +162,7 @@ def test_a_checkpoint_of_another_of_pyros_optimizers_is_refused(on_pyro, tmp_pat
         small_run(on_pyro.ebm, tmp_path, optimizer=on_pyro.sgd(0.1))
 
 
+@pytest.mark.quick
 def test_the_files_of_format_version_1_still_open(ppl, tmp_path):
     params = ppl.ebm.load(SAVED / "params-1.safetensors")
     assert_close(params["W"], zoo.RBM.weights["v", "h"])

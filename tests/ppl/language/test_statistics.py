@@ -38,6 +38,7 @@ def assert_mean(x, expected):
     assert abs(x.mean() - expected) < Z * x.std() / len(x) ** 0.5
 
 
+@pytest.mark.quick
 def test_the_views_mean_the_same_under_the_hosts_own_trace(ppl):
     def log_joint(h):
         return ppl.log_joint(spike_and_slab(ppl, [0.5], [3.0]), {"v": [2.0], "h": [h]})
@@ -66,6 +67,7 @@ def test_a_spike_may_make_up_for_only_a_part_of_its_slabs_pull(ppl):
     assert_close(ppl.ebm.log_partition(spike_and_slab(ppl, [2.0], [3.25])).value, expected)
 
 
+@pytest.mark.quick
 def test_gamma_precisions_of_a_normal_layer_give_exact_gibbs(ppl):
     def model():
         ppl.ebm.couple("vg", ppl.ebm.square(normal(ppl)), ppl.array([[-2.0]]), gamma(ppl))

@@ -43,6 +43,7 @@ def test_covariates_make_the_likelihood_conditional(ppl, conditional):
     )
 
 
+@pytest.mark.quick
 def test_covariates_give_each_row_its_own_log_z(ppl):
     def model(v=None, x=None):
         with ppl.ebm.data_plate(v, x):
@@ -151,6 +152,7 @@ def test_tied_and_factored_weights_have_the_right_gradient(ppl):
         assert_close(svi.params[name] - start[name], slope)
 
 
+@pytest.mark.quick
 def test_decode_gives_the_conditional_means_of_states_and_of_means(ppl):
     model, h = zoo.model(ppl, zoo.LABELLED), np.array([[1, 0], [0.25, 0.5]])
     means = ppl.ebm.decode(model, {"h": h})

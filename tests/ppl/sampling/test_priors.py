@@ -70,6 +70,7 @@ def assert_independent_means(x, expected):
     np.testing.assert_array_less(abs(x.mean(0) - expected), Z * x.std(0) / len(x) ** 0.5)
 
 
+@pytest.mark.quick
 def test_the_normalized_joint_is_the_prior_times_the_exact_likelihood(ppl):
     values = {"gain": 1.3, "c": np.array([0.4, -0.2])}
     prior = stats.lognorm.logpdf(1.3, 0.5) + stats.norm.logpdf(values["c"], 0, 0.7).sum()
@@ -155,6 +156,7 @@ def test_exchange_matches_quadrature_with_hidden_units_and_a_positive_site(ppl):
         assert_independent_means(draws[name], expected)
 
 
+@pytest.mark.quick
 def test_exchange_runs_under_the_stock_mcmc_and_pickles(ppl):
     kernel = pickle.loads(pickle.dumps(ppl.ebm.Exchange(TwoSpins(ppl.name), num_steps=3)))
     draws = ebmppl.to_arviz(ppl.mcmc(kernel, ppl.array(AGREEING), num_samples=400))

@@ -17,6 +17,7 @@ def run(ppl):
     return lambda **options: ppl.ebm.run_chains(kernel, **defaults | options)
 
 
+@pytest.mark.quick
 def test_draws_are_shaped_chain_then_draw_and_discrete_ones_are_integers(run):
     draws = run()
     assert draws.posterior["h"].dims[:2] == ("chain", "draw")
@@ -33,6 +34,7 @@ def test_warmup_thinning_and_sites_only_choose_among_the_same_draws(run):
     assert len(np.unique(every[..., 0])) > 0.99 * every[..., 0].size  # no key was used twice
 
 
+@pytest.mark.quick
 def test_the_seed_decides_the_draws(ppl, run):
     def first(seed):
         return float(run(seed=seed).posterior["v"][0, 0, 0])

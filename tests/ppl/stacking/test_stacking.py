@@ -18,6 +18,7 @@ def outputs(network, rows):
     return np.array(network(rows).tolist())
 
 
+@pytest.mark.quick
 def test_rbms_autoencoders_and_psd_stack_and_unroll_to_the_same_function(ppl):
     ebm, models = ppl.ebm, ppl.ebm.models
     coder = models.SparseCoding(5, 3, prior_scale=10.0)
@@ -83,6 +84,7 @@ def test_a_boltzmann_machine_unrolls_with_the_mean_of_its_feedback(ppl):
     assert_close(outputs(network, rows), special.expit(spins @ p["W_hg"] + p["b_g"]))
 
 
+@pytest.mark.quick
 def test_a_classifier_is_fine_tuned_and_a_probe_watches_the_codes(ppl):
     ebm, probe = ppl.ebm, ppl.ebm.LinearProbe(DATA, LABELS)
     stack = ebm.pretrain([ebm.models.RBM(4, 3)], DATA, num_epochs=30, callback=probe, **QUIET)

@@ -32,6 +32,7 @@ def test_the_hosts_own_trace_gives_the_oracles_density(ppl, graph):
     assert_close(ppl.log_joint(zoo.model(ppl, graph), shaped), graph.log_density(state))
 
 
+@pytest.mark.quick
 def test_data_plate_adds_a_row_axis_only_for_data(ppl):
     model = zoo.model(ppl, zoo.LABELLED, visible="vy")
     assert run(ppl, model).posterior["h"].shape == (5, 1, 2)
@@ -127,6 +128,7 @@ def test_a_constant_factor_counts_once_a_row_and_cancels_in_the_likelihood(ppl):
     assert_close(ppl.ebm.log_likelihood(model, DATA).per_row, RBM.log_likelihood(v=DATA))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("handler", ["condition", "do", "substitute"])
 def test_the_hosts_handlers_clamp_a_site(ppl, handler):
     if handler == "substitute" and ppl.name == "pyro":
@@ -181,6 +183,7 @@ def test_predictive_warns_that_it_ignores_couplings(ppl):
         ppl.predictive(zoo.model(ppl, RBM))
 
 
+@pytest.mark.quick
 def test_explain_lists_each_site_with_its_update_and_the_reason(ppl):
     table = ppl.ebm.explain(zoo.model(ppl, zoo.LABELLED), DATA)
     assert repr(table) == str(table)

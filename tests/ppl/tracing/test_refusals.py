@@ -158,6 +158,7 @@ def nothing_free(ppl):
     bernoulli(ppl, "v", np.zeros(3), obs=ppl.array(np.ones(3)))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("case", CASES)
 def test_the_model_is_refused(ppl, case):
     model, message = CASES[case]

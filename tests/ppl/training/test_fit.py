@@ -55,6 +55,7 @@ def test_a_planted_distribution_is_recovered_with_the_default_optimizer(ppl, fit
     assert p @ np.log(p / q) < 0.02  # sampling alone costs about params / (2 rows) = 0.003 nats
 
 
+@pytest.mark.quick
 def test_plain_steps_follow_the_mean_gradient_and_use_every_row_once(ppl, fit):
     # The steps are so small that their sum is the gradient at the start, whatever their order.
     with ppl.float64():
@@ -99,6 +100,7 @@ def test_a_centered_step_is_the_one_of_melchior_fischer_and_wiskott(ppl, fit, na
         assert_close((x - graph.params[param]) / rate, expected[param])
 
 
+@pytest.mark.quick
 def test_centered_training_is_the_same_when_the_data_are_flipped(ppl, fit):
     W, b, c = (RBM.params[name] for name in ("W_vh", "b_v", "b_h"))
     flipped = RBM.with_params({"W_vh": -W, "b_v": -b, "b_h": c + W.sum(0)})
@@ -211,6 +213,7 @@ def test_the_sampled_pseudo_likelihood_of_a_large_model_is_unbiased(ppl, fit):
     assert_close(history["pseudo_log_likelihood"], [terms.sum(0).mean()], tolerance=Z * stderr)
 
 
+@pytest.mark.quick
 def test_a_constrained_param_is_learned_within_its_constraint(ppl, fit):
     def model(v=None):
         loc = ppl.param("loc", ppl.array(np.zeros(2)))

@@ -1,0 +1,20 @@
+# Sourced by the checks of the wheel. They run in a scratch folder, where the tests can import
+# nothing but the installed package.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export OMP_NUM_THREADS=1
+
+# Make a venv with the given Python, and build the wheel.
+set_up() {
+    cd "$scratch"
+    cp -r "$root"/{examples,tests,pyproject.toml} .
+    "$1" -m venv venv
+    venv/bin/pip wheel --quiet --no-deps "$root"
+    wheel=$(echo ebmppl-*.whl)
+}
+
+pip_install() {
+    venv/bin/pip install --quiet --no-compile "$@"
+}
