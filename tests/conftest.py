@@ -9,7 +9,6 @@
 A test that lists its own hosts, by parametrizing `ppl`, goes by its `slow` marks alone.
 """
 
-import functools
 import gc
 import importlib.metadata
 import importlib.util
@@ -60,7 +59,13 @@ def _one_mlir_context():
         if IS_JAX_0_10:
             from jax._src.interpreters import mlir
 
-            patch.setattr(mlir, "make_ir_context", functools.cache(mlir.make_ir_context))
+            make_new, shared = mlir.make_ir_context, mlir.make_ir_context()
+
+            def make():
+                # One lowering within another would insert its operations into the outer program.
+                return shared if mlir.ir.Context.current is None else make_new()
+
+            patch.setattr(mlir, "make_ir_context", make)
         yield
 
 
