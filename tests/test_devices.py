@@ -99,6 +99,7 @@ def jax(on_numpyro):
     return importlib.import_module("jax")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tempered", "solver"])
 def test_jax_trains_on_the_device_and_scores_where_the_params_are(on_numpyro, jax, kind):
     ebm, data, second = on_numpyro.ebm, TRAININGS[kind][1], {jax.devices("cpu")[1]}
@@ -111,6 +112,7 @@ def test_jax_trains_on_the_device_and_scores_where_the_params_are(on_numpyro, ja
     assert all(x.devices() == {jax.devices("cpu")[0]} for x in moved.params.values())
 
 
+@pytest.mark.slow
 def test_jax_draws_the_same_chains_on_any_device(on_numpyro):
     assert_alike(
         sampled(on_numpyro, "Gibbs by colours", device="cpu:1"),
@@ -134,6 +136,7 @@ def test_a_jax_step_is_one_program_with_no_transfer_and_no_rough_product(on_nump
     assert np.isfinite(state.lp)
 
 
+@pytest.mark.slow
 def test_jax_transfers_once_for_a_chunk_of_steps_and_not_for_each(on_numpyro, jax, capfd):
     ebm, model = on_numpyro.ebm, zoo.ready_made(on_numpyro, zoo.RBM)
 
@@ -180,6 +183,7 @@ def assert_runs_without_values(fn, key, args):
     tree_map(lambda x: np.testing.assert_equal(x.device.type, "meta"), result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SAMPLERS)
 def test_a_torch_kernel_is_one_graph_that_draws_the_same(on_pyro, graphs, kind):
     plain, attempts = sampled(on_pyro, kind), graphs()
@@ -189,6 +193,7 @@ def test_a_torch_kernel_is_one_graph_that_draws_the_same(on_pyro, graphs, kind):
         assert_runs_without_values(*attempts[0][:3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TRAININGS)
 def test_a_torch_training_step_is_one_graph_unless_it_iterates(on_pyro, graphs, kind):
     plain, attempts = trained(on_pyro, kind), graphs()

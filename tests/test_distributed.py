@@ -30,6 +30,7 @@ def run_workers(host, folder):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in "01"]
 
 
+@pytest.mark.slow
 def test_two_workers_agree_with_each_other_and_with_one(ppl, tmp_path):
     """One test, because the processes are slow to start."""
     ebm, (first, second) = ppl.ebm, run_workers(ppl.name, tmp_path)

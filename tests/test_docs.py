@@ -34,6 +34,7 @@ def run_example(monkeypatch, name, *args):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", SCRIPTS)
 def test_the_code_on_a_page_runs_without_a_warning(
     on_numpyro, on_pyro, page, tmp_path, monkeypatch
@@ -51,6 +52,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_readme_shows_the_quickstart_and_it_runs(on_numpyro, monkeypatch, capsys, tmp_path):
     assert code_of(PAGES[0]) in (ROOT / "examples" / "quickstart.py").read_text()
     monkeypatch.chdir(tmp_path)
@@ -70,11 +72,13 @@ def test_the_demo_prints_its_figures_and_saves_its_pictures(ppl, monkeypatch, ca
     assert {"filters", "samples", "traces"} <= {path.stem for path in tmp_path.glob("*.png")}
 
 
+@pytest.mark.slow
 def test_the_parzen_example_scores_nine_sets_of_samples(on_pyro, monkeypatch, capsys):
     run_example(monkeypatch, "parzen.py", "--host", "pyro", "--epochs", 2, "--sweeps", 100)
     assert len(re.findall(r"\| -\d+\.\d\d", capsys.readouterr().out)) == 3 + 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "printed"),
     [
@@ -93,6 +97,7 @@ def test_the_examples_on_patches_save_their_pictures(
     assert (tmp_path / f"{name}.png").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "printed"), [("dbm_completions", "a lower bound"), ("pretraining", "random: ")]
 )
@@ -105,6 +110,7 @@ def test_the_deep_examples_save_their_pictures(
     assert (tmp_path / f"{name}.png").exists()
 
 
+@pytest.mark.slow
 def test_the_tabular_example_fills_gaps_better_than_the_means_do(on_pyro, monkeypatch, capsys):
     run_example(monkeypatch, "tabular.py", "--host", "pyro", "--epochs", 15, "--factors", 5)
     errors = dict(re.findall(r"\| ([\w.]+) \| (\d\.\d+) \|", capsys.readouterr().out))

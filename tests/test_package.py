@@ -23,6 +23,7 @@ print(*{{"jax", "numpyro", "pyro", "torch"}} & set(sys.modules))
 """
 
 
+@pytest.mark.slow
 def test_a_whole_job_on_one_host_never_imports_the_other(ppl):
     command = [sys.executable, "-c", WHOLE_JOB.format(host=ppl.name)]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
@@ -57,6 +58,7 @@ def test_both_hosts_export_the_same_documented_names_and_signatures(on_numpyro, 
             assert pickle.loads(pickle.dumps(a)) is a
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_started", [False, True])
 def test_the_jaxlib_that_miscompiles_sums_is_disarmed_or_reported(on_numpyro, has_started):
     code = f"""

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -77,6 +78,7 @@ def test_rows_with_gaps_are_scored_and_filled_exactly(ppl, case):
     assert_close(ppl.ebm.impute(model, rows), means)
 
 
+@pytest.mark.slow
 @quickly
 def test_gibbs_reaches_the_conditional_under_any_clamping(ppl, case):
     graph = case.graph

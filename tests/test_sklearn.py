@@ -18,6 +18,7 @@ RNG = np.random.default_rng(0)
 GREY, REAL = RNG.random((30, 4)), RNG.normal(5, 40, (30, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "size"), [(RBM, 3), (DBM, (3, 2)), (SparseCoding, 3), (PSD, 3)])
 def test_it_passes_check_estimator(on_pyro, kind, size):
     check_estimator(kind(size, num_epochs=1, host="pyro"), on_skip=None)

@@ -29,6 +29,7 @@ def make_mcmc(request, monkeypatch):
     return lambda kernel, **options: MCMC(kernel, progress_bar=request.param, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_every_chain_method_samples_the_model(ppl, make_mcmc, method):
     kernel = ppl.ebm.BlockGibbs(zoo.model(ppl, zoo.GAUSSIAN))
@@ -44,6 +45,7 @@ def test_every_chain_method_samples_the_model(ppl, make_mcmc, method):
     assert_close(lp, zoo.GAUSSIAN.log_density(jax.tree.map(np.asarray, draws)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "num_chains"), [("sequential", 1), *((m, 2) for m in METHODS)])
 def test_a_resumed_run_equals_an_unbroken_one(ppl, method, num_chains):
     kernel = ppl.ebm.BlockGibbs(zoo.model(ppl, RBM))
@@ -152,6 +154,7 @@ def test_a_preprocess_written_in_numpy_is_refused(ppl):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize("tempered", [False, True])
 def test_a_kernel_is_a_block_of_the_stock_gibbs_beside_nuts(ppl, is_first, tempered):

@@ -38,6 +38,7 @@ def test_mcmc_samples_the_model(ppl, kernel, num_chains, monkeypatch):
     assert mcmc.diagnostics()["h"]["r_hat"].max() < 1.05
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_worker_processes_differ_between_chains_and_runs_yet_follow_the_seed(
@@ -61,6 +62,7 @@ def test_worker_processes_differ_between_chains_and_runs_yet_follow_the_seed(
         np.testing.assert_array_equal(run(), first)
 
 
+@pytest.mark.slow
 def test_streaming_mcmc_gives_the_models_means(kernel):
     mcmc = pyro.infer.mcmc.StreamingMCMC(kernel, 200, 50, num_chains=20, disable_progbar=True)
     mcmc.run()
@@ -69,6 +71,7 @@ def test_streaming_mcmc_gives_the_models_means(kernel):
     assert_chain_means(means[None], GAUSSIAN.table().mean("v"))
 
 
+@pytest.mark.slow
 def test_unsorted_save_params_keep_their_own_draws(ppl):
     graph = zoo.LABELLED
     mcmc = ppl.mcmc(
@@ -121,6 +124,7 @@ def test_the_param_store_binds_and_its_draws_need_no_gradient(ppl):
     assert not ppl.mcmc(ppl.ebm.BlockGibbs(model), num_samples=2).get_samples()["v"].requires_grad
 
 
+@pytest.mark.slow
 def test_fit_neither_reads_nor_changes_the_store_nor_the_global_generator(ppl):
     pyro.param("W", torch.full((3, 2), 9.0))
     generator = torch.get_rng_state()

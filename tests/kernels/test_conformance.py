@@ -129,6 +129,7 @@ def test_it_runs_under_the_stock_mcmc(ppl, make_kernel):
     assert_close(draws.sample_stats["lp"], zoo.RBM.log_density(values))
 
 
+@pytest.mark.slow
 @each_kernel
 def test_observed_rows_each_get_their_own_posterior(ppl, run):
     data = np.array([[1, 0, 1], [0, 1, 0]])
@@ -140,6 +141,7 @@ def test_observed_rows_each_get_their_own_posterior(ppl, run):
         )
 
 
+@pytest.mark.slow
 @pairings(CLAMPS)
 def test_clamped_entries_stay_fixed_and_the_rest_follow_their_conditional(ppl, run, name):
     graph, known = zoo.ALL[name], CLAMPS[name]
@@ -151,6 +153,7 @@ def test_clamped_entries_stay_fixed_and_the_rest_follow_their_conditional(ppl, r
     assert_distributed_as(draws, graph, graph.table(**known))
 
 
+@pytest.mark.slow
 @each_kernel
 def test_each_row_of_a_clamp_has_its_own_gaps(ppl, run):
     rows = np.array([[1, NAN, 0], [NAN, NAN, NAN], [0, 1, 1]])
@@ -180,6 +183,7 @@ def test_a_pickled_kernel_gives_the_same_draws(ppl, make_kernel):
     np.testing.assert_array_equal(first.posterior["v"], second.posterior["v"])
 
 
+@pytest.mark.slow
 @each_kernel
 def test_a_run_resumed_from_its_last_draws_goes_on_converging(ppl, run, kind):
     model, state = zoo.model(ppl, zoo.RBM), {"v": np.ones(3), "h": np.zeros(2)}

@@ -36,6 +36,7 @@ def test_gibbs_keeps_each_rows_posterior_and_reaches_it(ppl, coder):
     check_keeps_and_reaches(ppl, coder, lambda m: ppl.ebm.BlockGibbs(m, num_leapfrog_steps=3), 80)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "prior"),
     [
@@ -101,6 +102,7 @@ def test_a_gap_in_the_child_is_unobserved(ppl):
     np.testing.assert_array_less(abs(h.mean(0) - mean), Z * h.std(0) / np.sqrt(NUM_CHAINS))
 
 
+@pytest.mark.slow
 def test_it_runs_under_the_stock_mcmc_and_is_diagnosed(ppl):
     coder = Coder("spike")
     kernel = ppl.ebm.BlockGibbs(coders.model(ppl, coder))
@@ -109,6 +111,7 @@ def test_it_runs_under_the_stock_mcmc_and_is_diagnosed(ppl):
     assert ebmppl.diagnose(draws).ok
 
 
+@pytest.mark.slow
 def test_codes_that_reach_their_child_through_a_function_are_still_sampled_rightly(ppl):
     coder = Coder("spike")
 

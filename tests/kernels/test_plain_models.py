@@ -84,6 +84,7 @@ EXTRAS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "tempered"),
     [*((body, False) for body in EXTRAS), (function_of_a_layer, True), (hard_constraint, True)],
@@ -111,6 +112,7 @@ def test_a_child_stays_conjugate_under_a_parent_that_sets_its_scale(ppl):
     assert_mean(np.stack([draws["z"], draws["x"], draws["x"] ** 2], 1), [0.3, 0.3, 0.7 + 0.3 * 5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tempered", [False, True])
 def test_constrained_sites_of_very_different_scales_follow_their_distributions(ppl, tempered):
     def model():
@@ -131,6 +133,7 @@ def test_constrained_sites_of_very_different_scales_follow_their_distributions(p
         assert stats.kstest(draws[name], distribution.cdf).pvalue > 1e-5
 
 
+@pytest.mark.slow
 def test_a_mixture_with_integer_labels_and_a_shared_parameter(ppl):
     y, centres, weights = (
         np.array([-1.0, 0.4, 2.0]),
@@ -154,6 +157,7 @@ def test_a_mixture_with_integer_labels_and_a_shared_parameter(ppl):
     assert_mean(draws["shift"], probs @ (y - centres[labels]).sum(1) / 4)
 
 
+@pytest.mark.slow
 def test_a_hosts_plate_is_not_taken_to_promise_independence(ppl):
     def ring():
         with ppl.plate("nodes", 4):
@@ -236,6 +240,7 @@ def test_a_handler_that_the_steps_could_not_see_is_refused(ppl):
         ppl.ebm.run_chains(kernel, progress_bar=False)
 
 
+@pytest.mark.slow
 def test_an_observation_bounds_the_site_that_sets_its_support(ppl):
     def model():
         top = ppl.sample("top", ppl.dist.Gamma(ppl.array(2), ppl.array(0.5)))
@@ -244,6 +249,7 @@ def test_an_observation_bounds_the_site_that_sets_its_support(ppl):
     assert stats.kstest(draw(ppl, model, steps=200)["top"], stats.expon(2, 2).cdf).pvalue > 1e-5
 
 
+@pytest.mark.slow
 def test_a_narrow_child_far_from_zero_leaves_its_parent_unbiased(ppl):
     def model():
         scale = ppl.sample("scale", ppl.dist.LogNormal(ppl.array(-2), 0.3))
@@ -252,6 +258,7 @@ def test_a_narrow_child_far_from_zero_leaves_its_parent_unbiased(ppl):
     assert stats.kstest(np.log(draw(ppl, model)["scale"]), stats.norm(-2, 0.3).cdf).pvalue > 1e-5
 
 
+@pytest.mark.slow
 def test_tempering_reaches_as_far_as_the_prior_does(ppl):
     def model():
         parts = (
@@ -263,6 +270,7 @@ def test_tempering_reaches_as_far_as_the_prior_does(ppl):
     assert_mean(draw(ppl, model, tempered=True)["x"] > 15, 0.7)
 
 
+@pytest.mark.slow
 def test_observed_labels_may_be_an_argument(ppl):
     def model(y):
         shares = ppl.sample("shares", ppl.dist.Dirichlet(ppl.array([1, 1, 1])))

@@ -96,6 +96,7 @@ def test_no_sweep_lowers_the_bound_and_it_ends_at_its_best_below_the_likelihood(
     assert (np.asarray(bounds[-1]) < GRAPH.log_likelihood(v=ROWS)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["exact", "pcd", "tempered"])
 def test_the_gradient_is_that_of_the_bound(ppl, model, kind):
     ebm, count = ppl.ebm, 40_000
@@ -113,6 +114,7 @@ def test_the_gradient_is_that_of_the_bound(ppl, model, kind):
         assert_close(svi.params[ours] - GRAPH.params[theirs], slopes[theirs], error)
 
 
+@pytest.mark.slow
 def test_reverse_ais_errs_high_until_it_meets_ais_at_the_truth(ppl):
     """The units tend to agree, so no reference of independent ones is near the model."""
     neighbours = {"v": 2, "h": 5, "g": 4, "f": 2}
@@ -132,6 +134,7 @@ def test_reverse_ais_errs_high_until_it_meets_ais_at_the_truth(ppl):
         ppl.ebm.log_partition(model, "raise")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_pretrained", [False, True])
 def test_fit_trains_one_too_wide_to_sum_and_reports_a_bound(ppl, is_pretrained):
     data, truth, independent = zoo.two_patterns()
@@ -165,6 +168,7 @@ def test_pretraining_gives_each_inner_layer_the_mean_of_its_two_rbms_fields(ppl)
     assert_close(logits(stack.model, "h3", h2=h2), logits(top, "h", v=h2))
 
 
+@pytest.mark.slow
 def test_dead_units_are_counted_and_a_dead_layer_brings_a_warning(ppl):
     model = dbm(ppl, STRONG)
     cut = ppl.ebm.freeze(ppl.ebm.with_params(model, {"W3": np.zeros((2, 2))}), ["W1", "W2", "W3"])
@@ -173,6 +177,7 @@ def test_dead_units_are_counted_and_a_dead_layer_brings_a_warning(ppl):
     assert [result.history[f"dead_units_h{k}"][-1] for k in (1, 3)] == [0, 2]
 
 
+@pytest.mark.slow
 def test_a_recognition_network_starts_mean_field_near_its_fixed_point(ppl, model):
     ebm, data = ppl.ebm, zoo.rows(GRAPH, 200)
     frozen = ebm.freeze(model)

@@ -73,6 +73,7 @@ def test_the_likelihood_and_its_bounds(ppl, model, guide):
     assert ppl.ebm.log_likelihood(model, ROW, "variational").value < truth
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_tempered", [False, True])
 def test_chains_on_the_top_and_draws_downwards_give_the_joint(ppl, model, is_tempered):
     kernel = ppl.ebm.BlockGibbs(model)
@@ -100,6 +101,7 @@ def test_the_gradients_are_the_enumerated_ones(ppl, model, guide, kind):
         assert_close(svi.params[name] - PARAMS[name], slope, Z * spread / np.sqrt(count))
 
 
+@pytest.mark.slow
 def test_greedy_training_starts_from_the_first_rbms_likelihood_and_up_down_keeps_it(ppl):
     ebm, (data, truth, independent) = ppl.ebm, zoo.two_patterns()
     model = ebm.models.DBN([4, 3, 4])

@@ -11,6 +11,7 @@ from tests.checks import assert_close
 QUIET = {"progress_bar": False, "seed": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", ["laplace", "student_t"])
 def test_sparse_coding_recovers_a_planted_dictionary(ppl, prior):
     atoms, rows = coders.planted(12, 16, 1000)
@@ -20,6 +21,7 @@ def test_sparse_coding_recovers_a_planted_dictionary(ppl, prior):
     assert coders.best_cosines(atoms, result.params["D"]).min() > 0.95
 
 
+@pytest.mark.slow
 def test_s3c_recovers_a_planted_dictionary_its_spike_rate_and_its_noise(ppl):
     atoms, rows = coders.planted(12, 16, 1000, noise=0.2)
     result = ppl.ebm.fit(ppl.ebm.models.SpikeSlabSparseCoding(16, 12), rows, num_epochs=30, **QUIET)
@@ -34,6 +36,7 @@ def test_s3c_recovers_a_planted_dictionary_its_spike_rate_and_its_noise(ppl):
     np.testing.assert_allclose(learned, [0.15, 2, 0.2], rtol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"), [("ProbabilisticPCA", "PCA"), ("FactorAnalysis", "FactorAnalysis")]
 )
@@ -78,6 +81,7 @@ def test_decode_is_the_dictionary_times_the_codes(ppl):
     assert_close(ppl.ebm.decode(coders.sparse_coding(ppl, atoms), {"h": codes})["v"], codes @ atoms)
 
 
+@pytest.mark.slow
 def test_the_laplace_model_runs_under_stock_nuts_and_an_autoguide(ppl):
     coder, stock = coders.Coder("laplace"), __import__(f"{ppl.name}.infer.autoguide").infer
     model, rows = ppl.ebm.freeze(coders.model(ppl, coder)), ppl.array(coder.rows)

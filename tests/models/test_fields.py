@@ -101,6 +101,7 @@ def test_a_lattice_has_onsagers_energy(ppl):
     assert abs(bonds.mean() - bracket / np.tanh(2 * coupling)) < Z * stats.sem(bonds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Ising", "Potts", "BoltzmannMachine"])
 def test_fit_recovers_a_planted_field(ppl, name):
     W = matrix(GRID, np.linspace(-0.8, 0.8, 7), 6)

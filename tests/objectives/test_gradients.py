@@ -61,6 +61,7 @@ def test_the_exact_gradient_is_right_when_the_sum_goes_in_chunks(ppl):
     assert_close(ascent(svi, graph.params, data)["b_v"], 1 - on)
 
 
+@pytest.mark.slow
 @pytest.mark.shipped_generator
 @each_graph
 def test_persistent_chains_reach_equilibrium_and_give_the_likelihoods_gradient(ppl, graph):

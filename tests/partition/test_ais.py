@@ -38,6 +38,7 @@ def test_a_ladder_longer_than_one_compiled_run_skips_no_rung(ppl):
     assert abs(z.value - zoo.RBM.table().log_mass) < Z * z.stderr
 
 
+@pytest.mark.slow
 def test_the_standard_error_is_the_spread_between_runs(ppl):
     model, data = zoo.model(ppl, zoo.RBM), zoo.rows(zoo.RBM, 50)
     runs = [

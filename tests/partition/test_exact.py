@@ -126,6 +126,7 @@ for count in (16, 25):
 """
 
 
+@pytest.mark.slow
 def test_25_units_are_summed_exactly_without_holding_their_states(ppl):
     code = MEMORY_PROBE.format(host=ppl.name)
     output = subprocess.run(

@@ -23,6 +23,7 @@ def clusters(count):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rbm", "gaussian", "discrete factor", "continuous factor"])
 def test_ais_along_a_path_is_unbiased_even_with_few_rungs(ppl, name):
     graph, options = zoo.ALL[name], {"num_chains": 10_000, "num_temperatures": 12, **QUIET}
@@ -30,6 +31,7 @@ def test_ais_along_a_path_is_unbiased_even_with_few_rungs(ppl, name):
     assert abs(found.value - graph.table().log_mass) < Z * found.stderr < 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["triangle", "edge lists", "continuous factor"])
 def test_tempering_along_a_path_keeps_the_distribution_and_reaches_it(ppl, name):
     graph, count = zoo.ALL[name], 5000
@@ -43,6 +45,7 @@ def test_tempering_along_a_path_keeps_the_distribution_and_reaches_it(ppl, name)
     assert 0.05 < draws.sample_stats["swap_rate"].mean() < 0.99
 
 
+@pytest.mark.slow
 def test_swaps_along_a_path_cross_between_modes_under_the_stock_mcmc(ppl):
     params = {"W": [[16.0]], "b": [-7.5], "c": [-8.0]}
     path = [{name: np.multiply(share, x) for name, x in params.items()} for share in (0, 0.5)]
@@ -87,6 +90,7 @@ def test_fit_keeps_snapshots_that_serve_as_a_path(ppl):
     assert abs(along.value - result.history["log_likelihood"][-1]) < Z * along.stderr
 
 
+@pytest.mark.slow
 def test_log_z_is_tracked_through_hmc_and_for_an_objective_without_chains(ppl):
     case, data, exact = CASES["PoT"], CASES["PoT"].draw(300), []
 

@@ -130,6 +130,7 @@ def own_networks(ppl):
     ]
 
 
+@pytest.mark.slow
 def test_any_network_learns_the_posterior_means_of_a_frozen_gaussian_model(ppl):
     """The means of a factorized Normal are exact at its best, and the gap is then the KL's."""
     ebm, rows = ppl.ebm, np.random.default_rng(0).normal(size=(200, 3))

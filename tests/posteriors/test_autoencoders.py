@@ -133,6 +133,7 @@ def test_the_denoising_chain_has_its_transitions_stationary_distribution(ppl):
         assert stats.chisquare(np.bincount(v @ [4, 2, 1], minlength=8), expected).pvalue > ALPHA
 
 
+@pytest.mark.slow
 def test_a_linear_autoencoder_finds_the_principal_subspace_and_a_network_can_encode(ppl):
     rows = RNG.normal(size=(300, 4)) * [3, 2, 0.5, 0.3]
     model, least = (

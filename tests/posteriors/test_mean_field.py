@@ -84,6 +84,7 @@ def test_the_bound_stays_below_the_likelihood_and_no_step_lowers_it(ppl, coder):
     assert (late < coder.log_likelihoods()).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.05, 0.5])
 def test_damping_brings_near_copies_of_an_atom_to_a_fixed_point(ppl, noise):
     atoms, rows = coders.planted(4, 8, 300, rate=0.4)

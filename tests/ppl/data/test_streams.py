@@ -123,6 +123,7 @@ def test_an_unfit_stream_is_refused(ppl, data, message):
         ppl.ebm.encode(zoo.ready_made(ppl, zoo.RBM), data())
 
 
+@pytest.mark.slow
 def test_a_sparse_matrix_is_never_written_out(ppl):
     rows = scipy.sparse.random(60_000, 500, 1e-3, "csr", np.float32, data_rvs=np.ones)
     model = ppl.ebm.models.RBM(500, 2)

@@ -163,6 +163,7 @@ def test_an_infinite_bias_pins_its_unit(ppl):
         ebm.log_likelihood(model, np.array([[1, 0, 0], [0, 0, 0]]))
 
 
+@pytest.mark.slow
 def test_training_keeps_a_pin_and_follows_the_gradient_of_the_rest(ppl):
     (infinite, graph), rows = pinned(), np.array([[1, 0, 0], [1, 1, 0], [1, 1, 0]])
     model = zoo.model(ppl, infinite)

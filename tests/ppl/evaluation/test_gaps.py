@@ -59,6 +59,7 @@ def test_a_missing_label_is_classified(ppl):
     assert_close(y, [table.mean("y") for table in tables])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deep", "gaussian", "edge lists", "continuous factor"])
 def test_chains_find_the_same_means(ppl, name):
     """The copies of a row are independent, and give the Monte Carlo error."""
@@ -80,6 +81,7 @@ def test_chains_that_disagree_bring_a_warning(ppl):
         ppl.ebm.impute(model, np.full((5, 15), NAN), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deep", "gaussian", "groups"])
 def test_mean_field_and_annealing_give_bounds(ppl, name):
     graph = zoo.ALL[name]
@@ -167,6 +169,7 @@ def test_a_step_of_training_follows_the_gradient_of_the_marginal_likelihood(ppl)
         assert_close(result.params[name], x + 0.5 * slopes[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["exact", "PCD", "mean field and PCD", "CD", "PL"])
 def test_training_on_half_of_the_entries_learns_the_patterns(ppl, recipe):
     ebm, (data, truth, independent) = ppl.ebm, zoo.two_patterns(2000)
@@ -207,6 +210,7 @@ def test_a_step_on_drawn_gaps_follows_the_same_gradient(ppl):
         assert_close(result.params[name], x + slopes[name], Z * 0.5 / np.sqrt(len(rows)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["GaussianRBM", "SpikeSlabRBM"])
 def test_a_model_too_wide_to_sum_its_gaps_learns_to_fill_them(ppl, name):
     rng = np.random.default_rng(0)
@@ -228,6 +232,7 @@ def test_gaps_that_short_chains_cannot_draw_bring_a_warning(ppl):
         ppl.ebm.fit(model, rows, optimizer=ppl.sgd(0.0), num_epochs=1, **GAPS, **QUIET)
 
 
+@pytest.mark.slow
 def test_factor_analysis_is_not_drawn_towards_zero(ppl):
     rng = np.random.default_rng(0)
     data = 2 + rng.normal(size=(2000, 1)) * [1, -1, 0.5, 1] + rng.normal(0, 0.3, (2000, 4))

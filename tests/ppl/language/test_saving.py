@@ -100,6 +100,7 @@ def test_a_run_that_ctrl_c_stopped_within_an_epoch_resumes_exactly(ppl, tmp_path
     assert_same(tempered_run(ppl.ebm, seed=3, checkpoint=tmp_path), whole)
 
 
+@pytest.mark.slow
 def test_the_hosts_own_optimizer_goes_on_in_a_new_process_after_a_kill_in_a_write(ppl, tmp_path):
     adam = "numpyro.optim.Adam(0.1)" if ppl.name == "numpyro" else "pyro.optim.Adam({'lr': 0.1})"
     code = f"""

@@ -111,6 +111,7 @@ def test_a_gamma_layer_may_be_visible_and_is_summed_exactly_beside_a_binary_one(
         ppl.ebm.log_likelihood(model, -g)
 
 
+@pytest.mark.slow
 def test_a_coupled_gamma_layer_that_a_factor_reads_too_is_sampled_by_hmc(ppl):
     def model():
         g = gamma(ppl)
@@ -132,6 +133,7 @@ def test_a_rate_that_can_turn_negative_is_refused(ppl, source):
         ppl.ebm.log_partition(model)
 
 
+@pytest.mark.slow
 def test_a_view_that_suits_no_conditional_is_an_ordinary_function(ppl):
     def model():
         h = slabs(ppl, 2)

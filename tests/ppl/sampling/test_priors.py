@@ -78,6 +78,7 @@ def test_the_normalized_joint_is_the_prior_times_the_exact_likelihood(ppl):
     assert_close(found, prior + rbm_likelihood(**values).sum(), tolerance=1e-3)
 
 
+@pytest.mark.slow
 def test_nuts_finds_a_mean_coupling_of_0_203_and_loo_is_right(ppl):
     model = pickle.loads(pickle.dumps(ppl.ebm.normalized(TwoSpins(ppl.name))))
     mcmc = nuts(ppl, model, AGREEING)
@@ -134,6 +135,7 @@ def test_our_own_kernels_sample_a_discrete_prior_once_it_is_normalized(ppl):
         ppl.ebm.run_chains(ppl.ebm.Exchange(model), AGREEING)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", [None, "ParallelTempering", "DiscreteLangevin"])
 def test_exchange_finds_a_mean_coupling_of_0_203_with_any_kernel(ppl, inner):
     ebm, model = ppl.ebm, TwoSpins(ppl.name)
@@ -148,6 +150,7 @@ def test_exchange_finds_a_mean_coupling_of_0_203_with_any_kernel(ppl, inner):
     assert_independent_means(np.c_[J, (J - 0.203) ** 2], [0.203, 0.102**2])
 
 
+@pytest.mark.slow
 def test_exchange_matches_quadrature_with_hidden_units_and_a_positive_site(ppl):
     options = {"num_chains": 500, "num_warmup": 120, "num_samples": 1, **QUIET}
     kernel = ppl.ebm.Exchange(rbm_with_priors(ppl), num_steps=6)
