@@ -1,7 +1,7 @@
 """The manual's tables of pairings are true.
 
 JAX compiles each pairing anew, so most are marked slow. The rest take turns among the models: on
-Pyro three for each partner, and on NumPyro one for every other partner.
+Pyro two for each partner, and on NumPyro one for every third partner.
 """
 
 import inspect
@@ -34,7 +34,7 @@ def by_turns(partners, count, works):
 
 
 def each_pairing(works):
-    quick = {"numpyro": by_turns(PARTNERS[::2], 1, works), "pyro": by_turns(PARTNERS, 3, works)}
+    quick = {"numpyro": by_turns(PARTNERS[::3], 1, works), "pyro": by_turns(PARTNERS, 2, works)}
 
     def marks(host, pair):
         if pair not in quick[host]:

@@ -8,6 +8,7 @@ from scipy import stats
 import ebmppl
 from tests.checks import ALPHA
 from tests.pairings import posteriors
+from tests.pairings.densities import Mixture
 from tests.pairings.models import QUIET
 from tests.pairings.steps import gibbs, take_step
 
@@ -103,17 +104,21 @@ def _assert_moves(case, start, end, fresh):
 def _driven(make, ppl, case):
     """Time averages come nearer to the data's than those of as many independent rows would."""
     options = {"num_chains": 8, "num_warmup": NUM_DRIVEN_STEPS, "num_samples": NUM_DRIVEN_STEPS}
-    draws, lp = _run(ppl, case, make(ppl.ebm, case.model(ppl.ebm), case.data), **options)
+    draws, lp = _run(ppl, case, make(ppl.ebm, case), **options)
     _assert_lp(case, case.params, draws, lp)
     found, wanted = (_moments(case, v) for v in (draws[case.density.visible], case.rows))
     errors = (found.mean(1) - wanted.mean(0)) ** 2
     np.testing.assert_array_less(errors.mean(), wanted.var(0).mean() / NUM_DRIVEN_STEPS)
 
 
-def _fast_weights(ebm, model, data):
+def _fast_weights(ebm, case):
     """With no decay they end at the data's moments. Unbounded units need gentler pushes."""
-    step_size = 0.2 if (data == data.round()).all() else 0.05
-    return ebm.FastWeights(gibbs(ebm, model), data, step_size=step_size, decay=1)
+    step_size = 0.05 if isinstance(case.density, Mixture) else 0.2
+    return ebm.FastWeights(gibbs(ebm, case.model(ebm)), case.data, step_size=step_size, decay=1)
+
+
+def _herding(ebm, case):
+    return ebm.Herding(case.model(ebm), case.data, step_size=1, num_steps=2)
 
 
 def _moments(case, v):
@@ -163,9 +168,7 @@ CHECKS = {
     ),
     "CustomKernel": partial(_invariant, lambda ebm, m: ebm.CustomKernel(m, Metropolis())),
     "FastWeights": partial(_driven, _fast_weights),
-    "Herding": partial(
-        _driven, lambda ebm, m, data: ebm.Herding(m, data, step_size=1, num_steps=2)
-    ),
+    "Herding": partial(_driven, _herding),
     "DenoisingChain": denoising_chain,
     "Exchange": exchange,
 }

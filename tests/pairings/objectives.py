@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from tests.checks import assert_close
 from tests.pairings import guides, posteriors
-from tests.pairings.densities import Binary, Enumerated, unit_normals
+from tests.pairings.densities import Binary, Mixture, unit_normals
 from tests.pairings.steps import (
     NUM_COPIES,
     NUM_DRAWS,
@@ -147,7 +147,7 @@ def denoising_score_matching(ppl, case):
 
 def noise_contrastive(ppl, case):
     """With this much noise the gradient is the likelihood's, with log Z by importance sampling."""
-    if not isinstance(case.density, Enumerated):  # the noise is fitted to them, and must cover p
+    if isinstance(case.density, Mixture):  # the noise is fitted to the rows, and must cover p
         case = replace(case, data=1.6 * case.data)
     step = _step(ppl, case, ppl.ebm.NoiseContrastive(None, NUM_NOISE_DRAWS), NUM_COPIES // 10)
     density, draws = case.density, case.draw(NUM_DRAWS)
@@ -160,7 +160,7 @@ def noise_contrastive(ppl, case):
 
 def _independent_units(case, v):
     """The log density of the default noise, which is fitted to the rows."""
-    if not isinstance(case.density, Enumerated):
+    if isinstance(case.density, Mixture):
         return unit_normals(v, case.rows.mean(0), case.rows.std(0)).sum(-1)
     counts = [
         (v[:, None, place] == case.rows[:, place]).all(-1).sum(1)
