@@ -13,14 +13,10 @@ import pytest
 from tqdm.auto import tqdm
 
 from tests import pairings
+from tests.pairings import FAULTS
 
 CLAIMS = pairings.documented(Path(__file__).parents[1] / "docs" / "pairings.md")
 PARTNERS = list(pairings.CHECKS)
-FAULTS = {
-    ("MeanProductOfT", "CustomKernel"): "a Gamma site reaches a Transition constrained, and "
-    "target.log_density is finite below 0, so a random walk leaves the support",
-}
-"""Pairings that the package gets wrong. Once one is mended, its test fails until it leaves here."""
 
 
 def by_turns(partners, count, works):

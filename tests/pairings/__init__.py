@@ -8,9 +8,14 @@ prints the tables of docs/pairings.md.
 from tests.pairings import guides, kernels, objectives
 from tests.pairings.models import MODELS
 
-WORKS, REFUSED = "✓", "·"
+WORKS, FAULTY, REFUSED = "✓", "!", "·"
 TABLES = {"Kernels": kernels.CHECKS, "Guides": guides.CHECKS, "Objectives": objectives.CHECKS}
 CHECKS = {partner: check for table in TABLES.values() for partner, check in table.items()}
+FAULTS = {
+    ("MeanProductOfT", "CustomKernel"): "a Gamma site reaches a Transition constrained, and "
+    "target.log_density is finite below 0, so a random walk leaves the support",
+}
+"""Pairings that the package gets wrong. Once one is mended, its test fails until it leaves here."""
 
 
 def check(ppl, model, partner):
@@ -19,12 +24,12 @@ def check(ppl, model, partner):
 
 
 def documented(page):
-    """Whether each pair of a model and a partner works, according to the manual's tables."""
+    """Whether each pair of a model and a partner runs, according to the manual's tables."""
     claims, header = {}, []
     for line in page.read_text().splitlines():
         cells = [cell.strip(" `").replace("<br>", "") for cell in line.strip("|").split("|")]
         if cells[0] == "Model":
             header = cells[1:]
         elif cells[0] in MODELS:
-            claims |= {(cells[0], x): y == WORKS for x, y in zip(header, cells[1:], strict=True)}
+            claims |= {(cells[0], x): y != REFUSED for x, y in zip(header, cells[1:], strict=True)}
     return claims

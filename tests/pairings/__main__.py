@@ -1,12 +1,14 @@
-"""Print the tables of docs/pairings.md. A pairing that runs but fails its check stops this."""
+"""Print the tables of docs/pairings.md. It stops at a failure that isn't among `FAULTS`."""
 
 import re
 
 from tests import zoo
-from tests.pairings import MODELS, REFUSED, TABLES, WORKS, check
+from tests.pairings import FAULTS, FAULTY, MODELS, REFUSED, TABLES, WORKS, check
 
 
 def mark(model, partner):
+    if (model, partner) in FAULTS:
+        return FAULTY
     try:
         check(zoo.driver("pyro"), model, partner)
     except ValueError:
