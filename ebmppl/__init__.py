@@ -11,9 +11,12 @@ from ebmppl.diagnostics.problems import Problem
 from ebmppl.diagnostics.report import Report, diagnose
 from ebmppl.errors import DivergenceError, EbmpplWarning, FitInterrupted
 from ebmppl.kernels.custom import Transition
+from ebmppl.moved import answer_to_old_names
 from ebmppl.partition.estimate import Estimate
-from ebmppl.ppl.fit import FitResult
-from ebmppl.ppl.pretraining import Stack
+from ebmppl.ppl.stacking.pretraining import Stack
+from ebmppl.ppl.training.result import FitResult
+
+answer_to_old_names()
 
 __version__ = "0.1.0"
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -45,8 +45,8 @@ class FitInterrupted(KeyboardInterrupt):
 
 def warn(message: str) -> None:
     """Issue an `EbmpplWarning`, attributed to the nearest caller outside this package."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, EbmpplWarning, stacklevel=level)
 

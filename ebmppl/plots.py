@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ebmppl.diagnostics.conversion import arrays_of, as_numpy
+from ebmppl.arrays import to_numpy
+from ebmppl.diagnostics.conversion import arrays_of
 from ebmppl.diagnostics.kernel_checks import mean_by_rung
 from ebmppl.diagnostics.projections import slowest_projections
 from ebmppl.errors import check_count, quoted
@@ -28,7 +29,7 @@ def filters(
         image_shape: an image's height and width; by default it is square.
         num_filters: the most to show, from the strongest down.
     """
-    matrix = as_numpy(weight)
+    matrix = to_numpy(weight)
     if matrix.ndim != 2:
         raise ValueError(f"weight must be shaped (pixels, units), but it is {matrix.shape}.")
     strongest = np.argsort(-np.linalg.norm(matrix, axis=0))[

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ebmppl.diagnostics.conversion import as_numpy
+from ebmppl.arrays import to_numpy
 from ebmppl.errors import check_choice, check_positive
 
 try:
@@ -55,13 +55,13 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             progress_bar=False,
             **options,
         )
-        self.params_ = {name: np.array(as_numpy(x)) for name, x in result.params.items()}
+        self.params_ = {name: np.array(to_numpy(x)) for name, x in result.params.items()}
         self.history_ = result.history
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         X = self._checked(X)
-        return as_numpy(self._codes(_on(self.host), self._rows(X))).astype(X.dtype)
+        return to_numpy(self._codes(_on(self.host), self._rows(X))).astype(X.dtype)
 
     @property
     def model_(self) -> Any:

@@ -4,32 +4,34 @@ Shared code follows JAX's rules (explicit keys, no mutation, static shapes), whi
 too. It asks `backend(x)` for the functions that suit an array or key, and never stores the answer.
 """
 
-from ebmppl.arrays.seam import (
+from ebmppl.arrays.base import (
     Array,
     Backend,
     Key,
     Shape,
     backend,
+    capturable,
     compiled,
     detached,
     off_the_device,
-    replayed,
+    to_numpy,
 )
-from ebmppl.arrays.team import Team
+from ebmppl.arrays.process_group import ProcessGroup
 from ebmppl.arrays.tree import array_tree, tree_leaves, tree_map
 
 __all__ = [
     "Array",
     "Backend",
     "Key",
+    "ProcessGroup",
     "Shape",
-    "Team",
     "array_tree",
     "backend",
+    "capturable",
     "compiled",
     "detached",
     "off_the_device",
-    "replayed",
+    "to_numpy",
     "tree_leaves",
     "tree_map",
 ]

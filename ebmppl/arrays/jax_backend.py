@@ -1,4 +1,4 @@
-"""`seam.Backend` on JAX."""
+"""`Backend` on JAX."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ebmppl.arrays.base import Array, F, RawKey, Shape, T
 from ebmppl.arrays.jax_devices import averaged as averaged
 from ebmppl.arrays.jax_devices import device_of as device_of
 from ebmppl.arrays.jax_devices import exchange as exchange
@@ -22,7 +23,7 @@ from ebmppl.arrays.jax_devices import on_device as on_device
 from ebmppl.arrays.jax_devices import placed as placed
 from ebmppl.arrays.jax_devices import precisely as precisely
 from ebmppl.arrays.jax_devices import workers as workers
-from ebmppl.arrays.seam import Array, F, Key, Shape, T
+from ebmppl.arrays.jax_devices import working_device as working_device
 from ebmppl.arrays.threefry import threefry
 from ebmppl.arrays.tree import on_array_tree
 from ebmppl.arrays.xla_guard import avoid_wrong_sums
@@ -74,7 +75,7 @@ def is_concrete(x: Array) -> bool:
     return not isinstance(x, jax.core.Tracer)
 
 
-def key(seed: Any) -> Key:
+def key(seed: Any) -> RawKey:
     if seed is None or isinstance(seed, int):
         return placed(jax.random.key(seed or 0))
     if isinstance(seed, jax.Array):
@@ -85,18 +86,18 @@ def key(seed: Any) -> Key:
     raise TypeError(f"seed must be an integer, one JAX key or None, but it is {seed!r:.60}.")
 
 
-def split(key: Key, num: int = 2) -> tuple[Key, ...]:
+def split(key: RawKey, num: int = 2) -> tuple[RawKey, ...]:
     if is_concrete(key) or not _is_fusable(key):
         return tuple(jax.random.split(key, num))
     return tuple(jax.random.wrap_key_data(jnp.stack(_random_words(key, (num,)), axis=-1)))
 
 
-def numpy_generator(key: Key) -> np.random.Generator:
+def numpy_generator(key: RawKey) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def _uniform(key: Key, shape: Shape, dtype: Any) -> Array:
+def _uniform(key: RawKey, shape: Shape, dtype: Any) -> Array:
     half_step = jnp.finfo(dtype).eps / 2  # moves the grid off 0, so that p = 0 never fires
     if dtype != jnp.float32 or math.prod(shape) >= 2**32 or not _is_fusable(key):
         return jax.random.uniform(key, shape, dtype) + half_step
@@ -104,34 +105,34 @@ def _uniform(key: Key, shape: Shape, dtype: Any) -> Array:
     return ((high ^ low) >> 9).astype(jnp.int32).astype(dtype) * 2.0**-23 + half_step
 
 
-def _is_fusable(key: Key) -> bool:
+def _is_fusable(key: RawKey) -> bool:
     """Whether the unrolled Threefry is faster than JAX's own here, and gives the same bits."""
     is_default = jax.random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value
     return is_default and jax.default_backend() == "cpu"
 
 
 @functools.partial(jax.jit, static_argnums=1)  # so that it is traced and lowered once a shape
-def _random_words(key: Key, shape: Shape) -> tuple[Array, Array]:
+def _random_words(key: RawKey, shape: Shape) -> tuple[Array, Array]:
     words = jax.random.key_data(key)
     counter = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
     return threefry((words[0], words[1]), (jnp.zeros_like(counter), counter))
 
 
-def uniform(key: Key, shape: Shape, like: Array) -> Array:
+def uniform(key: RawKey, shape: Shape, like: Array) -> Array:
     return _uniform(key, shape, like.dtype)
 
 
-def normal(key: Key, shape: Shape, like: Array) -> Array:
+def normal(key: RawKey, shape: Shape, like: Array) -> Array:
     return jax.random.normal(key, shape, like.dtype)
 
 
-def gamma(key: Key, concentration: Array) -> Array:
+def gamma(key: RawKey, concentration: Array) -> Array:
     """Marsaglia and Tsang (2000), for the whole array at once. JAX's own takes a draw at a time."""
     (key, boost_key), shape = split(key), concentration.shape
     is_small = concentration < 1
     d = concentration + is_small - 1 / 3
 
-    def propose(carry: tuple[Key, Array]) -> tuple[Key, Array]:
+    def propose(carry: tuple[RawKey, Array]) -> tuple[RawKey, Array]:
         key, normal_key, uniform_key = split(carry[0], 3)
         z = normal(normal_key, shape, d)
         cube = (1 + z * lax.rsqrt(9 * d)) ** 3
@@ -144,7 +145,7 @@ def gamma(key: Key, concentration: Array) -> Array:
     return jnp.where(is_small, draws * uniform(boost_key, shape, d) ** (1 / concentration), draws)
 
 
-def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
+def bernoulli(key: RawKey, logits: Array, shape: Shape) -> Array:
     probs = jnp.broadcast_to(jax.nn.sigmoid(logits), shape)
     return (uniform(key, shape, logits) < probs).astype(logits.dtype)
 
@@ -211,11 +212,11 @@ def loop_while(goes_on: Callable[[T], Array], body: Callable[[T], T], carry: T) 
     return lax.while_loop(goes_on, body, carry)
 
 
-def scan(body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, Any]:
-    return lax.scan(lambda carry, _: body(carry), carry, length=length)
-
-
-def record(body: Callable[[T], tuple[T, Any]], carry: T, length: int, count: Any) -> tuple[T, Any]:
+def scan(
+    body: Callable[[T], tuple[T, Any]], carry: T, length: int, count: Any = None
+) -> tuple[T, Any]:
+    if count is None:
+        return lax.scan(lambda carry, _: body(carry), carry, length=length)
     once = jax.jit(body)  # so that it is traced once, for its shapes and for the loop
     stack = jax.tree.map(
         lambda x: jnp.zeros((length, *x.shape), x.dtype), once.eval_shape(carry)[1]
@@ -238,14 +239,14 @@ def value_and_grad(fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
     return value, pull_back(jnp.ones_like(value))[0]
 
 
-slope = grad
+differentiable_grad = grad
 
 
 def vmap(fn: F) -> F:
     return jax.vmap(fn)
 
 
-def each(fn: Callable[[Key, Any], T], key: Key, tree: Any) -> T:
+def each(fn: Callable[[RawKey, Any], T], key: RawKey, tree: Any) -> T:
     return jax.vmap(fn)(jax.random.split(key, len(jax.tree.leaves(tree)[0])), tree)
 
 
@@ -271,5 +272,5 @@ def jit(fn: F, static: tuple[str, ...] = ()) -> F:
     return jax.jit(fn, static_argnames=static)  # type: ignore[return-value]
 
 
-def replay(fn: Callable[..., T], key: Key, *args: Any) -> T:
+def run_captured(fn: Callable[..., T], key: RawKey, *args: Any) -> T:
     return fn(key, *args)  # the loop around it is compiled whole

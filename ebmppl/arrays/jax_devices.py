@@ -1,4 +1,4 @@
-"""The part of `seam.Backend` on JAX that concerns devices and processes."""
+"""The part of `Backend` on JAX that concerns devices and processes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ebmppl.arrays.seam import Array, F, Key, T
+from ebmppl.arrays.base import Array, F, RawKey, T
 from ebmppl.arrays.tree import tree_map
 
 _DEVICE: ContextVar[Any] = ContextVar("ebmppl_jax_device", default=None)
@@ -61,6 +61,10 @@ def placed(tree: T) -> T:
     return tree_map(lambda x: jax.tree.map(moved, x), tree)  # which keeps the order of a dict
 
 
+def working_device() -> Any:
+    return _DEVICE.get()
+
+
 def device_of(x: Any) -> Any:
     is_bound = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
     return next(iter(x.devices())) if is_bound and len(x.devices()) == 1 else None
@@ -84,7 +88,7 @@ def exchange(message: bytes) -> list[bytes]:
     return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
 
 
-def fork(key: Key, rank: int) -> Key:
+def fork(key: RawKey, rank: int) -> RawKey:
     return jax.random.fold_in(jax.random.split(key)[1], rank)
 
 

@@ -1,4 +1,4 @@
-"""`seam.Backend` on torch. A key is a stateful generator, so splitting hands out the same one."""
+"""`Backend` on torch. A key is a stateful generator, so splitting hands out the same one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch
 import torch.utils.checkpoint
 
 from ebmppl.arrays import torch_graphs
-from ebmppl.arrays.seam import Array, F, Key, Shape, T
+from ebmppl.arrays.base import Array, F, RawKey, Shape, T
 from ebmppl.arrays.torch_devices import averaged as averaged
 from ebmppl.arrays.torch_devices import device_of as device_of
 from ebmppl.arrays.torch_devices import exchange as exchange
@@ -23,8 +23,10 @@ from ebmppl.arrays.torch_devices import on_device as on_device
 from ebmppl.arrays.torch_devices import placed as placed
 from ebmppl.arrays.torch_devices import precisely as precisely
 from ebmppl.arrays.torch_devices import workers as workers
+from ebmppl.arrays.torch_devices import working_device as working_device
 from ebmppl.arrays.torch_flips import flip_products as flip_products
 from ebmppl.arrays.tree import tree_leaves, tree_map
+from ebmppl.internals import of_pyro
 
 xp: Any = array_api_compat.torch
 
@@ -43,7 +45,7 @@ class _Key(torch.Generator):
 
     @functools.cached_property
     def bodies(self) -> dict[Hashable, Any]:
-        """For `replay`. A graph draws from one key, and is dropped with it."""
+        """For `run_captured`. A graph draws from one key, and is dropped with it."""
         return {}
 
     def saved(self) -> dict[str, Any]:
@@ -97,7 +99,7 @@ def is_concrete(x: Array) -> bool:
     return not torch_graphs.IS_TRACING.get()
 
 
-def key(seed: Any) -> Key:
+def key(seed: Any) -> RawKey:
     if isinstance(seed, _Key) and seed.device.type == torch.get_default_device().type:
         return seed
     if seed is None or isinstance(seed, torch.Generator):
@@ -110,21 +112,21 @@ def key(seed: Any) -> Key:
     return _Key(torch.get_default_device()).manual_seed(seed)
 
 
-def split(key: Key, num: int = 2) -> tuple[Key, ...]:
+def split(key: RawKey, num: int = 2) -> tuple[RawKey, ...]:
     return (key,) * num
 
 
-def fork(shared: Key, rank: int) -> Key:
+def fork(shared: RawKey, rank: int) -> RawKey:
     """torch keeps only 32 bits of a seed, so the ranks are added to one, and can't collide."""
     return key((int(numpy_generator(shared).integers(2**32)) + rank) % 2**32)
 
 
-def numpy_generator(key: Key) -> np.random.Generator:
+def numpy_generator(key: RawKey) -> np.random.Generator:
     seed = torch.randint(2**62, (2,), generator=key, device=key.device).tolist()
     return np.random.Generator(np.random.SFC64(seed))
 
 
-def uniform(key: Key, shape: Shape, like: Array) -> Array:
+def uniform(key: RawKey, shape: Shape, like: Array) -> Array:
     size = math.prod(shape)
     is_bulk = size >= _BULK and like.dtype == torch.float32 and like.is_cpu
     if not is_bulk or _IS_MAPPED.get() or torch_graphs.IS_TRACING.get():
@@ -140,15 +142,15 @@ def uniform(key: Key, shape: Shape, like: Array) -> Array:
     return torch.from_numpy(floats.reshape(shape))
 
 
-def normal(key: Key, shape: Shape, like: Array) -> Array:
+def normal(key: RawKey, shape: Shape, like: Array) -> Array:
     return torch.randn(shape, generator=key, dtype=like.dtype, device=key.device).to(like.device)
 
 
-def gamma(key: Key, concentration: Array) -> Array:
-    return torch._standard_gamma(concentration.to(key.device), generator=key).to(concentration)
+def gamma(key: RawKey, concentration: Array) -> Array:
+    return of_pyro.standard_gamma(concentration.to(key.device), key).to(concentration)
 
 
-def bernoulli(key: Key, logits: Array, shape: Shape) -> Array:
+def bernoulli(key: RawKey, logits: Array, shape: Shape) -> Array:
     draws, probs = uniform(key, shape, logits), torch.sigmoid(logits)
     return (draws < probs).to(draws.dtype) if _IS_MAPPED.get() else draws.lt_(probs)
 
@@ -215,17 +217,16 @@ def loop_while(goes_on: Callable[[T], Array], body: Callable[[T], T], carry: T) 
     return carry
 
 
-def scan(body: Callable[[T], tuple[T, Any]], carry: T, length: int) -> tuple[T, Any]:
+def scan(
+    body: Callable[[T], tuple[T, Any]], carry: T, length: int, count: Any = None
+) -> tuple[T, Any]:
+    if count is not None:
+        carry, length = loop(count - length, lambda _, x: body(x)[0], carry), min(count, length)
     outputs = []
     for _ in range(length):
         carry, output = body(carry)
         outputs.append(output)
     return carry, tree_map(lambda *steps: torch.stack(steps), *outputs)
-
-
-def record(body: Callable[[T], tuple[T, Any]], carry: T, length: int, count: Any) -> tuple[T, Any]:
-    carry = loop(count - length, lambda _, carry: body(carry)[0], carry)
-    return scan(body, carry, min(count, length))
 
 
 def grad(fn: Callable[[T], Array], at: T) -> T:
@@ -241,22 +242,24 @@ def value_and_grad(fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
         value = fn(at)
         if not value.requires_grad:
             return value, tree_map(torch.zeros_like, at)
-        slopes = iter(torch.autograd.grad(value.sum(), tree_leaves(at), materialize_grads=True))
-    return value.detach(), tree_map(lambda _: next(slopes).detach(), at)
+        gradients = iter(torch.autograd.grad(value.sum(), tree_leaves(at), materialize_grads=True))
+    return value.detach(), tree_map(lambda _: next(gradients).detach(), at)
 
 
-def slope(fn: Callable[[T], Array], at: T) -> T:
+def differentiable_grad(fn: Callable[[T], Array], at: T) -> T:
     at = tree_map(lambda x: x if x.requires_grad else x.detach().requires_grad_(), at)
     with torch.enable_grad():
         total = fn(at).sum()
         if not total.requires_grad:
             return tree_map(torch.zeros_like, at)
         leaves = tree_leaves(at)
-        slopes = iter(torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True))
-    return tree_map(lambda _: next(slopes), at)
+        gradients = iter(
+            torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)
+        )
+    return tree_map(lambda _: next(gradients), at)
 
 
-def each(fn: Callable[[Key, Any], T], key: Key, tree: Any) -> T:
+def each(fn: Callable[[RawKey, Any], T], key: RawKey, tree: Any) -> T:
     """torch can't see into our trees, so only their leaves pass through its map."""
     outline: list[Any] = []
 
@@ -307,5 +310,5 @@ def jit(fn: F, static: tuple[str, ...] = ()) -> F:
     return fn
 
 
-def replay(fn: Callable[..., T], key: Key, *args: Any) -> T:
-    return fn(key, *args) if _IS_MAPPED.get() else torch_graphs.replay(fn, key, *args)
+def run_captured(fn: Callable[..., T], key: RawKey, *args: Any) -> T:
+    return fn(key, *args) if _IS_MAPPED.get() else torch_graphs.run_captured(fn, key, *args)

@@ -1,4 +1,4 @@
-"""The part of `seam.Backend` on torch that concerns devices and processes."""
+"""The part of `Backend` on torch that concerns devices and processes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed
 
-from ebmppl.arrays.seam import F, T
+from ebmppl.arrays.base import F, T
 from ebmppl.arrays.tree import tree_leaves, tree_map
 
 DEVICE: ContextVar[torch.device | None] = ContextVar("ebmppl_torch_device", default=None)
@@ -73,6 +73,10 @@ def placed(tree: T) -> T:
         return x.to(device) if torch.is_tensor(x) and x.device != device else x
 
     return tree if device is None else tree_map(moved, tree)
+
+
+def working_device() -> Any:
+    return DEVICE.get()
 
 
 def device_of(x: Any) -> Any:

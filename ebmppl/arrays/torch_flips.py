@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ebmppl.arrays.seam import Array, Shape
+from ebmppl.arrays.base import Array, Shape
+from ebmppl.internals import of_pyro
 
 _WIDTH = 64
 _MAX_INDICES = 2**20
@@ -43,17 +44,17 @@ class _Last(NamedTuple):
 
 
 class FlipProducts:
-    """`seam.Shortcut`. It is right for any series of calls, and quick if each is like the last."""
+    """`Shortcut`. It is right for any series of calls, and quick if each is like the last."""
 
     def __init__(self, matrix: Array) -> None:
-        self._matrix, self._version = matrix, matrix._version
+        self._matrix, self._version = matrix, of_pyro.version_of(matrix)
         self._last: dict[tuple[bool, Shape], _Last] = {}
         self._strips: dict[bool, Array] = {}
 
     def __call__(self, x: Array, matrix: Array, transposed: bool) -> Array | None:
         work = x.numel() // x.shape[-1] * matrix.numel()
         is_worthwhile = work >= _MIN_WORK * torch.get_num_threads() and x.numel() < 2**30
-        is_same = matrix is self._matrix and matrix._version == self._version
+        is_same = matrix is self._matrix and of_pyro.version_of(matrix) == self._version
         if not (is_same and is_worthwhile) or (states := _states(x)) is None:
             return None
         last = self._last.get(key := (transposed, states.shape))

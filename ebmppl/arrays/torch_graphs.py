@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ebmppl.arrays.seam import Array, Key, T
+from ebmppl.arrays.base import Array, RawKey, T
 from ebmppl.arrays.torch_devices import DEVICE
 from ebmppl.arrays.tree import tree_leaves, tree_map, tree_outline
 from ebmppl.errors import warn
+from ebmppl.internals import of_pyro
 
 DEVICE_TYPES = {"cuda"}
 IS_TRACING = ContextVar("ebmppl_is_tracing", default=False)
@@ -28,7 +29,7 @@ _PLAIN_CALLS = 3
 Program = Callable[..., list[Array]]
 
 
-def replay(fn: Callable[..., T], key: Key, *args: Any) -> T:
+def run_captured(fn: Callable[..., T], key: RawKey, *args: Any) -> T:
     device = DEVICE.get()
     if device is None or device.type not in DEVICE_TYPES or IS_TRACING.get():
         return fn(key, *args)
@@ -50,7 +51,7 @@ class _Body:
         self._fn, self._num_calls = fn, 0
         self._traced: tuple[Program, Any] | None = None
 
-    def __call__(self, key: Key, args: Any) -> Any:
+    def __call__(self, key: RawKey, args: Any) -> Any:
         self._num_calls += 1
         if self._num_calls == _PLAIN_CALLS + 1:
             self._traced = traced(self._fn, key, args)
@@ -63,7 +64,7 @@ class _Body:
             return _filled(outline, program(*(x.contiguous() for x in _tensors(args))))
 
 
-def traced(fn: Callable[..., Any], key: Key, args: Any) -> tuple[Program, Any] | None:
+def traced(fn: Callable[..., Any], key: RawKey, args: Any) -> tuple[Program, Any] | None:
     """The flat program and an example of the result; None if `fn` looks at an array's values."""
     from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
@@ -95,7 +96,7 @@ class _Blind(TorchFunctionMode):
 
 
 @torch.no_grad()
-def _captured(program: Program, key: Key, example: list[Array]) -> Program:
+def _captured(program: Program, key: RawKey, example: list[Array]) -> Program:
     """The graph is kept only if its first replay gives what the program does."""
     inputs, state = _copies(example), key.get_state()
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -117,7 +118,7 @@ def _captured(program: Program, key: Key, example: list[Array]) -> Program:
         key.set_state(state)
 
     def run(*tensors: Array) -> list[Array]:
-        torch._foreach_copy_(inputs, list(tensors))
+        of_pyro.copy_all(inputs, list(tensors))
         graph.replay()
         return [x.clone() for x in outputs]
 

@@ -11,6 +11,7 @@ import os
 import jaxlib.version
 
 from ebmppl.errors import warn
+from ebmppl.internals import of_numpyro
 
 _OPTION = "--xla_cpu_experimental_ynn_fusion_type"
 
@@ -19,9 +20,7 @@ def avoid_wrong_sums() -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     if jaxlib.version.__version__ != "0.10.2" or _OPTION in flags:
         return
-    from jax._src.xla_bridge import backends_are_initialized
-
-    if backends_are_initialized():
+    if of_numpyro.has_jax_started():
         warn(
             "jaxlib 0.10.2 computes some sums wrongly on the CPU, and JAX has already started, so "
             "the fault can't be switched off. Install another version of JAX, or import "

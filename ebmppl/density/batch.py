@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ebmppl.arrays import Array, Key, Shape, array_tree
-from ebmppl.density.path import spread
+from ebmppl.density.references import made_proper
 from ebmppl.density.target import Target, Values
 from ebmppl.density.terms import Layer
 
@@ -76,7 +76,7 @@ class Batch:
         values = dict(self.visible)
         for name in self.known:
             key, layer_key = self.model.ops.split(key)
-            values[name] = spread(self._clamped(name), 1.0).sample(layer_key, self.rows)
+            values[name] = made_proper(self._clamped(name), 1.0).sample(layer_key, self.rows)
         return values
 
     def _clamped(self, name: str) -> Layer:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ebmppl.arrays import Array, Shape, backend
 from ebmppl.density import gaussian
-from ebmppl.density.families import Normal
+from ebmppl.density.families.normal import Normal
 from ebmppl.density.graph import heaviest_independent_set
 from ebmppl.density.statistics import Statistic
 from ebmppl.density.target import Target, Values, total
@@ -50,7 +50,7 @@ def plan(target: Target) -> Plan:
     must the spikes of slabs that depend on each other. Of the other layers, the uncoupled set with
     the most states is summed in closed form.
     """
-    beyond = [name for name in target.non_conjugate if target[name].family.states is None]
+    beyond = [name for name in target.non_conjugate if not target[name].family.is_discrete]
     if beyond := beyond + [c.left for c in target.couplings if _has_no_integral(target, c)]:
         return Plan(tuple(dict.fromkeys(beyond)), math.inf)
     counts = {
@@ -61,7 +61,7 @@ def plan(target: Target) -> Plan:
     summable = {n: math.log2(c) for n, c in counts.items() if target.neighbours(n) <= set(counts)}
     summed = heaviest_independent_set(target, summable)
     for layer in gaussian.coupled_normals(target):
-        if layer.natural.gate is not None:
+        if layer.family.has_spikes:
             counts[layer.name] = 2**layer.num_groups
     listed = tuple(name for name in counts if name not in summed)
     return Plan(listed, math.prod(counts[name] for name in listed))
@@ -70,9 +70,9 @@ def plan(target: Target) -> Plan:
 def _has_no_integral(target: Target, coupling: Coupling) -> bool:
     """Whether it joins two continuous layers in a way that no list of spikes leaves Gaussian."""
     ends = target[coupling.left], target[coupling.right]
-    if any(x.family.states is not None for x in ends) or Statistic.SPIKE in coupling.statistics:
+    if any(x.family.is_discrete for x in ends) or Statistic.SPIKE in coupling.statistics:
         return False
-    return not coupling.is_bilinear or any(x.natural.power is not None for x in ends)
+    return not coupling.is_bilinear or not all(x.family.has_precision for x in ends)
 
 
 def cost(target: Target) -> int:
@@ -110,9 +110,9 @@ def log_mass(target: Target) -> Array:
         for name in listed:
             layer = rest[name]
             if layer.mask is not None:
-                known = layer.value if layer.natural.gate is None else layer.value != 0
+                known = layer.value != 0 if layer.family.has_spikes else layer.value
                 allowed = allowed & (~layer.mask | (values[name] == known)).all(-1)
-            if layer.natural.gate is not None:
+            if layer.family.has_spikes:
                 rest = _with_spikes(rest, layer, values.pop(name))
         return xp.where(allowed, _closed_form(rest.given(values)), -math.inf)
 
@@ -162,7 +162,7 @@ def _with_spikes(target: Target, layer: Layer, spikes: Array) -> Target:
     slabs = replace(
         layer,
         family=Normal(),
-        natural=layer.natural._replace(gate=None),
+        natural=layer.natural.slab,
         value=0 * layer.natural.precision if layer.value is None else layer.value,
         mask=is_off if layer.mask is None else is_off | layer.mask,
     )
@@ -182,7 +182,7 @@ def _states(layers: list[Layer], index: Array) -> Values:
     for layer in layers:
         ops = backend(layer.natural.linear)
         spikes = np.outer([0, 1], np.ones(layer.family.group_size))
-        states = spikes if layer.family.states is None else layer.family.states
+        states = spikes if layer.family.has_spikes else layer.family.states
         table = ops.asarray(states, layer.natural.linear)
         places = ops.asarray(place * len(table) ** np.arange(layer.num_groups), index)
         digits = index[..., None] // places % len(table)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebmppl.arrays import Array, Key, Shape, backend
-from ebmppl.density.families import HALF_LOG_TWO_PI
+from ebmppl.density.families.normal import HALF_LOG_TWO_PI
 from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 
@@ -55,11 +55,11 @@ def root_of(precision: Array) -> Array:
 
 def coupled_normals(target: Target) -> tuple[Layer, ...]:
     """The layers of Normal units or slabs that have a continuous neighbour, or a child."""
-    real = {x.name: x for x in target.layers if x.family.states is None and x.prior is None}
+    real = {x.name: x for x in target.layers if not x.family.is_discrete and x.prior is None}
     return tuple(
         x
         for name, x in real.items()
-        if x.natural.precision is not None
+        if x.family.has_precision
         and (target.neighbours(name) & real.keys() or target.links_from(name))
     )
 
@@ -85,9 +85,9 @@ def joint(target: Target, layers: tuple[Layer, ...]) -> Joint:
     clamped = {x.name: x.value for x in layers if x.value is not None}
     linears = {x.name: target.with_fields(x, clamped).natural.linear for x in layers}
     for link in target.links:
-        drive = link.drive(clamped[link.parent]) if link.parent in clamped else link.bias
+        predictor = link.predictor(clamped[link.parent]) if link.parent in clamped else link.bias
         child = clamped.get(link.child, 0) if link.value is None else link.value
-        pull = link.precision * (child - drive)
+        pull = link.precision * (child - predictor)
         linears[link.parent] = linears[link.parent] + link.pulled_back(pull)
         if link.value is None:
             linears[link.child] = linears[link.child] - pull

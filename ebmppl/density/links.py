@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ebmppl.arrays import Array, array_tree, backend, tree_map
-from ebmppl.density.families import HALF_LOG_TWO_PI, Bernoulli, Natural, Normal
+from ebmppl.density.families import Increment, Linear
+from ebmppl.density.families.normal import HALF_LOG_TWO_PI, Normal
 from ebmppl.density.operators import Operator, Stencil
 
 
-def driven(codes: Array, weight: Array, bias: Array, pattern: Operator | None) -> Array:
+def linear_predictor(codes: Array, weight: Array, bias: Array, pattern: Operator | None) -> Array:
     """codes @ weight + bias, where the weight may have structure, or batch axes of its own."""
     if pattern is not None:
         return pattern.times(weight, codes) + bias
@@ -55,7 +56,7 @@ class Link:
         per_unit = per_unit if self.known is None else self.known * per_unit
         return per_unit if self.strength is None else self.strength[..., None] * per_unit
 
-    def drive(self, parent: Array) -> Array:
+    def predictor(self, parent: Array) -> Array:
         if self.pattern is None:
             return backend(parent).affine(parent, self.weight, self.bias)
         return self._times(self.weight, parent) + self.bias
@@ -68,7 +69,7 @@ class Link:
         """The diagonal of weight · diag(precision) · weight'."""
         return self._times(self.weight * self.weight, precision, transposed=True)
 
-    def drive_variance(self, variance: Array) -> Array:
+    def predictor_variance(self, variance: Array) -> Array:
         """That of each unit's drive, when the parent's units vary independently."""
         return self._times(self.weight * self.weight, variance)
 
@@ -87,19 +88,19 @@ class Link:
             return x @ (weight.mT if transposed else weight)
         return self.pattern.times(weight, x, transposed)
 
-    def log_prob(self, drive: Array, x: Array) -> Array:
+    def log_prob(self, predictor: Array, x: Array) -> Array:
         """The term, for the child's value `x`."""
-        ops = backend(drive)
+        ops = backend(predictor)
         if self.scale is None:
-            units = x * drive - ops.softplus(drive)
+            units = x * predictor - ops.softplus(predictor)
         else:
-            units = -0.5 * ((x - drive) / self.scale) ** 2 - (
+            units = -0.5 * ((x - predictor) / self.scale) ** 2 - (
                 ops.xp.log(self.scale) + HALF_LOG_TWO_PI
             )
         whole = (units if self.known is None else self.known * units).sum(-1)
         return whole if self.strength is None else self.strength * whole
 
-    def natural(self, drive: Array) -> Natural:
-        """The term as the child's natural parameters, up to `log_prob` at 0."""
-        family = Normal() if self.is_normal else Bernoulli()
-        return tree_map(self.scaled, family.natural(drive, self.scale))
+    def increment(self, predictor: Array) -> Increment:
+        """The term as an addition to the child's natural parameters, up to `log_prob` at 0."""
+        natural = Normal().natural(predictor, self.scale) if self.is_normal else Linear(predictor)
+        return tree_map(self.scaled, natural._asdict())

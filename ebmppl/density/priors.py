@@ -17,6 +17,7 @@ class Prior(ABC):
     scale: Array
     is_sharp: ClassVar[bool] = True
     """Whether it has a kink, at which a mode has exact zeros. Such a prior is log-concave."""
+    is_nonnegative: ClassVar[bool] = False
 
     @abstractmethod
     def log_prob(self, x: Array) -> Array:
@@ -148,6 +149,8 @@ class StudentT(ScaleMixture):
 @dataclass(frozen=True, eq=False)
 class Exponential(Prior):
     scale: Array
+
+    is_nonnegative = True
 
     def log_prob(self, x: Array) -> Array:
         xp = backend(x).xp

@@ -32,33 +32,33 @@ def at_risk(target: Target) -> tuple[Layer, ...]:
         x
         for x in target.layers
         if x.name in normals
-        or (x.name not in opaque and (x.natural.power is not None or _movers(target, x)))
+        or (x.name not in opaque and (x.family.has_bounded_field or _movers(target, x)))
     )
 
 
 def is_proper(target: Target) -> Array | bool:
     layers = [_shielded(target, _at_its_worst(target, x)) for x in at_risk(target)]
-    tests = [(x.natural.linear < 0).all() for x in layers if x.natural.power is not None]
-    if normals := tuple(x for x in layers if x.natural.power is None):
+    tests = [(x.natural.linear < 0).all() for x in layers if x.family.has_bounded_field]
+    if normals := tuple(x for x in layers if x.family.has_precision):
         bilinear = replace(target, couplings=tuple(c for c in target.couplings if c.is_bilinear))
         tests.append(gaussian.is_definite(bilinear, normals))
     return functools.reduce(operator.and_, tests) if tests else True
 
 
 def _movers(target: Target, layer: Layer) -> list[Coupling]:
-    """The couplings that act on a Gamma layer's rate, or on a Normal one's precision."""
+    """The couplings that act on a layer's rate or on its precision."""
     return [
         c
         for c in target.couplings
         if c.touches(layer.name)
-        and (layer.natural.power is not None or c.statistic(layer.name) is Statistic.SQUARE)
+        and (layer.family.has_bounded_field or c.statistic(layer.name) is Statistic.SQUARE)
     ]
 
 
 def _at_its_worst(target: Target, layer: Layer) -> Layer:
     for coupling in _movers(target, layer):
         field = _greatest_field(target, coupling, target[coupling.other(layer.name)])
-        layer = layer.plus(coupling.statistic(layer.name).natural(coupling.scaled(field)))
+        layer = layer.plus(coupling.statistic(layer.name).increment(coupling.scaled(field)))
     return layer
 
 
@@ -68,10 +68,10 @@ def _greatest_field(target: Target, coupling: Coupling, source: Layer) -> Array:
     groups = source.family.grouped(coupling.matrix_from(source.name).mT)
     if statistic is Statistic.SPIKE:
         return xp.clip(groups.sum(-1), min=0.0).sum(-1)
-    if source.family.states is not None:
+    if source.family.is_discrete:
         states = target.ops.asarray(source.family.states, groups)
         return xp.max(groups @ states.mT, axis=-1).sum(-1)
-    is_positive = statistic is Statistic.SQUARE or source.natural.power is not None
+    is_positive = statistic is Statistic.SQUARE or source.family.is_positive
     can_grow = (groups > 0 if is_positive else groups != 0).any(-1).any(-1)
     return _UNBOUNDED * xp.astype(can_grow, groups.dtype)
 
@@ -86,12 +86,12 @@ def _shielded(target: Target, layer: Layer) -> Layer:
     real = [
         c
         for c in target.couplings
-        if c.touches(name) and target[c.other(name)].family.states is None
+        if c.touches(name) and not target[c.other(name)].family.is_discrete
     ]
     pulls = [c for c in real if c.is_bilinear]
     gives = [c for c in real if set(c.statistics) == {Statistic.SPIKE, Statistic.SQUARE}]
     is_alone = len({c.other(name) for c in real}) == 1 and not target.links_from(name)
-    if layer.natural.gate is None or not (pulls and gives and is_alone):
+    if not layer.family.has_spikes or not (pulls and gives and is_alone):
         return layer
 
     def summed(couplings: list[Coupling]) -> Array:

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Shape, array_tree, backend, tree_map
-from ebmppl.density.families import Natural
+from ebmppl.density.families import Increment
+from ebmppl.density.families.base import Natural
 
 
 class Terms(NamedTuple):
     """A constant, and an addition to the natural parameters of some layers."""
 
     offset: Array
-    naturals: dict[str, Natural]
+    increments: dict[str, Increment]
 
 
 @array_tree
@@ -50,8 +51,8 @@ class Remainder:
 
     def terms(self) -> Terms:
         """Once every site is fixed: the offset, and the fields on the children that are free."""
-        offset, naturals = self.function(self.inputs, self.fixed)
+        offset, increments = self.function(self.inputs, self.fixed)
         if (strength := self.strength) is None:
-            return Terms(offset, naturals)
+            return Terms(offset, increments)
         offset = backend(offset).xp.where(strength == 0, 0.0, offset)  # it may be −∞
-        return Terms(strength * offset, tree_map(lambda x: strength[..., None] * x, naturals))
+        return Terms(strength * offset, tree_map(lambda x: strength[..., None] * x, increments))

@@ -9,7 +9,6 @@ import numpy as np
 
 from ebmppl.arrays import Array, backend
 from ebmppl.density.edges import Pattern
-from ebmppl.density.families import Natural, Spin
 from ebmppl.density.target import Target, total
 from ebmppl.density.terms import Coupling, Layer
 
@@ -36,13 +35,10 @@ def normal_form(layer: Layer, terms: Sequence[Coupling]) -> tuple[Layer, list[Co
             return layer, couplings, ops.asarray(0, weight)
         ones = ops.asarray(np.ones(layer.size), weight)
         diagonal = pattern.times(weight * ops.asarray(is_loop, weight), ones)
-    diagonal, (linear, precision, gate, _) = term.scaled(diagonal), layer.natural
-    if isinstance(layer.family, Spin):  # x² = 1
-        return layer, couplings, diagonal.sum(-1)
-    if precision is None:  # x² = x
-        return layer.shifted(diagonal), couplings, ops.asarray(0, weight)
-    natural = Natural(linear, precision - 2 * diagonal, gate)
-    return layer.with_natural(natural), couplings, ops.asarray(0, weight)
+    diagonal, family = term.scaled(diagonal), layer.family
+    if family.constant_square:
+        return layer, couplings, family.constant_square * diagonal.sum(-1)
+    return layer.plus(family.quadratic(0.0, -2 * diagonal)), couplings, ops.asarray(0, weight)
 
 
 def symmetrized(layer: Layer, matrix: Array) -> Array:

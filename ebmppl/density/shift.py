@@ -10,7 +10,7 @@ import numpy as np
 
 from ebmppl.arrays import Array, Shape, backend, tree_leaves, tree_map
 from ebmppl.density.self_coupling import symmetrized
-from ebmppl.density.target import Target, Values
+from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Coupling
 
 
@@ -59,6 +59,9 @@ class Shift(NamedTuple):
     def pushed(self, direction: Shift, step_size: float, decay: float = 1.0) -> Shift:
         return tree_map(lambda old, push: decay * old + step_size * push, self, direction)
 
+    def dot(self, other: Shift) -> Array:
+        return total(tree_leaves(tree_map(lambda a, b: (a * b).sum(), self, other)))
+
     def largest(self, chains: Shape) -> Array:
         """The greatest magnitude in each chain."""
         xp = backend(tree_leaves(self)[0]).xp
@@ -66,10 +69,10 @@ class Shift(NamedTuple):
         return xp.max(xp.stack(each), axis=0)
 
 
-def obstacle(target: Target) -> str | None:
+def why_unsupported(target: Target) -> str | None:
     """Why a sampler may not push these weights about, if it may not."""
     if target.has_movable_scales:
-        return "pushes weights about freely, which could turn a precision or a Gamma rate negative."
+        return "pushes weights about freely, which could turn a precision or a rate negative."
     return None
 
 

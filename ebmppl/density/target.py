@@ -74,22 +74,20 @@ class Target:
 
     @property
     def needs_hmc(self) -> bool:
-        return any(self[name].family.states is None for name in self.non_conjugate)
+        return any(not self[name].family.is_discrete for name in self.non_conjugate)
 
     @property
     def has_movable_scales(self) -> bool:
         """Whether a coupling may act on a precision or a rate, and not only on a mean."""
-        has_rates = any(layer.natural.power is not None for layer in self.layers)
+        has_rates = any(layer.family.has_bounded_field for layer in self.layers)
         return has_rates or not all(coupling.is_bilinear for coupling in self.couplings)
 
     def _is_awkward(self, layer: Layer) -> bool:
-        links = self.links_from(layer.name)
-        if links and (
-            self.self_coupling(layer.name) is not None or layer.natural.power is not None
-        ):
+        """Whether its prior or its children leave a layer with no exact conditional."""
+        family, links = layer.family, self.links_from(layer.name)
+        if layer.prior is not None or (links and self.self_coupling(layer.name) is not None):
             return True
-        is_continuous = layer.family.states is None
-        return layer.prior is not None or (is_continuous and not all(x.is_normal for x in links))
+        return not all(family.is_discrete or (family.has_precision and x.is_normal) for x in links)
 
     def links_from(self, name: str, values: Mapping[str, Array] | None = None) -> tuple[Link, ...]:
         """The links whose parent is `name`, with their children fixed if those are in `values`."""
@@ -119,11 +117,11 @@ class Target:
         others = {other: x for other, x in values.items() if other != name}
         layer = self.with_fields(self[name], others)
         if (link := self.link_to(name)) is not None and link.parent in others:
-            layer = layer.plus(link.natural(link.drive(others[link.parent])))
+            layer = layer.plus(link.increment(link.predictor(others[link.parent])))
         if self.remainder is not None and name in self.remainder.children:
             rest = self.remainder.given(others)
             if not rest.free_sites:
-                return layer.plus(rest.terms().naturals[name])
+                return layer.plus(rest.terms().increments[name])
         return layer
 
     def given(self, fixed: Mapping[str, Array]) -> Target:
@@ -142,16 +140,16 @@ class Target:
         free = {x.name: self.with_fields(x, fixed) for x in self.layers if x.name not in fixed}
         rest = None if self.remainder is None else self.remainder.given(fixed)
         if rest is not None and not rest.free_sites:
-            (offset, naturals), rest = rest.terms(), None
+            (offset, increments), rest = rest.terms(), None
             terms.append(offset)
-            free |= {name: free[name].plus(natural) for name, natural in naturals.items()}
+            free |= {name: free[name].plus(x) for name, x in increments.items()}
         links = [_observed(link, fixed) for link in self.links]
         for link in links:
             if link.parent in fixed:
-                drive = link.drive(fixed[link.parent])
+                predictor = link.predictor(fixed[link.parent])
                 if link.value is None:
-                    free[link.child] = free[link.child].plus(link.natural(drive))
-                terms.append(link.log_prob(drive, 0 if link.value is None else link.value))
+                    free[link.child] = free[link.child].plus(link.increment(predictor))
+                terms.append(link.log_prob(predictor, 0 if link.value is None else link.value))
         couplings = tuple(c for c in self.couplings if c.left in free and c.right in free)
         kept = tuple(link for link in links if link.parent in free)
         return Target(tuple(free.values()), couplings, total(terms), rest, kept)

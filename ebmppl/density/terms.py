@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ebmppl.arrays import Array, Key, Shape, array_tree, backend, tree_map
-from ebmppl.arrays.seam import Shortcut
-from ebmppl.density.families import Family, Natural
+from ebmppl.arrays.base import Shortcut
+from ebmppl.density.families import Family, Increment, plus
+from ebmppl.density.families.base import Natural
 from ebmppl.density.operators import Operator
 from ebmppl.density.priors import Prior
 from ebmppl.density.statistics import VALUES, Statistic
@@ -42,6 +43,10 @@ class Layer:
     def num_groups(self) -> int:
         return self.size // self.family.group_size
 
+    @property
+    def has_nonnegative_prior(self) -> bool:
+        return self.prior is not None and self.prior.is_nonnegative
+
     def flattened(self, x: Array) -> Array:
         """Reshape (..., *shape) to (..., size)."""
         return x.reshape((*x.shape[: x.ndim - len(self.shape)], self.size))
@@ -58,8 +63,8 @@ class Layer:
     def with_natural(self, natural: Natural) -> Layer:
         return Layer(self.name, self.family, self.shape, natural, self.value, self.mask, self.prior)
 
-    def plus(self, natural: Natural) -> Layer:
-        return self.with_natural(self.natural.plus(natural))
+    def plus(self, increment: Increment) -> Layer:
+        return self.with_natural(plus(self.natural, increment))
 
     def with_linear(self, linear: Array) -> Layer:
         return self.with_natural(self.natural._replace(linear=linear))
@@ -86,21 +91,17 @@ class Layer:
         return self.pinned(self.family.sample(key, self.natural, shape))
 
     def mode(self, batch_shape: Shape) -> Array:
-        """The likeliest value of a discrete layer. Of tied states, it is the first."""
-        ops, linear = backend(self.natural.linear), self.natural.linear
-        states = ops.asarray(self.family.states, linear)
-        best = ops.xp.argmax((self.family.grouped(linear)[..., None, :] * states).sum(-1), axis=-1)
-        x = states[best].reshape(linear.shape)
-        return self.pinned(ops.xp.broadcast_to(x, (*batch_shape, self.size)))
+        x = self.family.mode(self.natural)
+        return self.pinned(backend(x).xp.broadcast_to(x, (*batch_shape, self.size)))
 
     def score(self, x: Array) -> Array:
         """The layer's own term at `x`, shaped (...)."""
         if self.is_bare:
             own = backend(x).xp.zeros_like(x[..., 0])
-        elif self.family.states is not None and self.natural.linear.ndim == 1:
-            own = x @ self.natural.linear
         else:
-            own = self.natural.unit_scores(x).sum(-1)
+            own = self.family.total_tilt(self.natural, x)
+        if (base := self.family.log_base_measure(x)) is not None:
+            own = own + base.sum(-1)
         return own if self.prior is None else own + self.prior.log_prob(x)
 
     def log_normalizer(self) -> Array:
@@ -110,7 +111,7 @@ class Layer:
         free = self.family.log_normalizer(self.natural)
         if self.mask is None:
             return free.sum(-1)
-        fixed = self.family.grouped(self.natural.unit_scores(self.value)).sum(-1)
+        fixed = self.family.grouped(self.family.unit_scores(self.natural, self.value)).sum(-1)
         return backend(free).xp.where(self.family.grouped(self.mask)[..., 0], fixed, free).sum(-1)
 
 
@@ -182,7 +183,7 @@ class Coupling:
         other = self.other(layer.name)
         is_plain = self.strength is None and self.pattern is None and self.shortcut is None
         if not (is_plain and self.is_bilinear):
-            return layer.plus(self.statistic(layer.name).natural(self.field_from(other, x)))
+            return layer.plus(self.statistic(layer.name).increment(self.field_from(other, x)))
         return layer.with_linear(
             backend(x).affine(x, self.matrix_from(other), layer.natural.linear)
         )

@@ -40,8 +40,8 @@ def compare_runs(runs: Mapping[str, Any], *, seconds: Mapping[str, float] | None
 def _row(container: Any, seconds: float | None) -> dict[str, Any]:
     report, seconds = diagnose(container), seconds or container.posterior.attrs.get("sampling_time")
 
-    def extreme(pick: np.ufunc, figures: dict[str, np.ndarray]) -> float:
-        return float(pick.reduce(np.concatenate([[np.nan], *map(np.ravel, figures.values())])))
+    def extreme(pick: np.ufunc, statistics: dict[str, np.ndarray]) -> float:
+        return float(pick.reduce(np.concatenate([[np.nan], *map(np.ravel, statistics.values())])))
 
     ess = extreme(np.fmin, report.ess)
     return {

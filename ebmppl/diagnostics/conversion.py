@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ebmppl.arrays import backend
+from ebmppl.arrays import to_numpy
+from ebmppl.internals import of_numpyro, of_pyro
 from ebmppl.kernels.collect import DISCRETE_DTYPE
 
 
@@ -31,17 +32,17 @@ def container_of(draws: Any, with_likelihood: bool = False) -> Any:
         return draws
     stats: Mapping[str, Any] = {}
     if isinstance(draws, Mapping):
-        samples = draws
+        samples, call = draws, None
     elif hasattr(draws, "get_extra_fields"):
-        samples, stats = _from_numpyro(draws)
+        (samples, stats), call = _from_numpyro(draws), of_numpyro.call_of(draws)
     elif hasattr(draws, "get_samples") and hasattr(draws, "kernel"):
-        samples, stats = _from_pyro(draws)
+        (samples, stats), call = _from_pyro(draws), of_pyro.call_of(draws)
     else:
         raise TypeError(
             "Expected the result of run_chains, an MCMC of Pyro or NumPyro that keeps its draws, "
             f"or a dict of arrays shaped (chain, draw, ...), but got a {type(draws).__name__}."
         )
-    posterior = {name: _discrete_as_integers(as_numpy(x)) for name, x in samples.items()}
+    posterior = {name: _discrete_as_integers(to_numpy(x)) for name, x in samples.items()}
     leading = {x.shape[:2] for x in posterior.values()}
     if len(leading) != 1 or len(shape := leading.pop()) != 2 or 0 in shape:
         raise ValueError(
@@ -51,12 +52,10 @@ def container_of(draws: Any, with_likelihood: bool = False) -> Any:
         )
     kernel = getattr(draws, "kernel", None) or getattr(draws, "sampler", None)
     pointwise = getattr(getattr(kernel, "model", None), "pointwise", None)
-    rows = (
-        pointwise(posterior, (draws._args, draws._kwargs)) if with_likelihood and pointwise else {}
-    )
-    stats = {name: as_numpy(x) for name, x in stats.items()}
-    named = getattr(kernel, "_columns", None) if with_likelihood else None
-    return from_arrays(posterior, stats, rows, named and named((draws._args, draws._kwargs)))
+    rows = pointwise(posterior, call) if with_likelihood and pointwise else {}
+    stats = {name: to_numpy(x) for name, x in stats.items()}
+    named = getattr(kernel, "column_names", None) if with_likelihood else None
+    return from_arrays(posterior, stats, rows, named and named(call))
 
 
 def arrays_of(draws: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
@@ -116,9 +115,8 @@ def _from_numpyro(mcmc: Any) -> tuple[Any, Any]:
 
 
 def _from_pyro(mcmc: Any) -> tuple[Any, Any]:
-    if mcmc._samples is None:
+    if (chains := of_pyro.chain_diagnostics(mcmc)) is None:
         raise ValueError("This MCMC has no draws yet. Call its run method first.")
-    chains = mcmc._diagnostics  # `mcmc.diagnostics()` would first take an ESS of every unit
     stats = {
         n: np.array([chain["stats"][n] for chain in chains]) for n in chains[0].get("stats", {})
     }
@@ -126,10 +124,6 @@ def _from_pyro(mcmc: Any) -> tuple[Any, Any]:
         steps = np.arange(mcmc.num_samples)
         stats["diverging"] = np.array([np.isin(steps, chain["divergences"]) for chain in chains])
     return mcmc.get_samples(group_by_chain=True), stats
-
-
-def as_numpy(x: Any) -> np.ndarray:
-    return backend(x).to_numpy(x) if hasattr(x, "detach") else np.asarray(x)
 
 
 def _discrete_as_integers(x: np.ndarray) -> np.ndarray:

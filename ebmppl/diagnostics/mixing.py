@@ -142,13 +142,13 @@ class Mixing:
     def _alarm_rate(self) -> float:
         return _FALSE_ALARM_RATE / max(1, sum(int(s.varying.sum()) for s in self.found.values()))
 
-    def _excess(self, figure: str, limits: Mapping[str, float]) -> str:
+    def _excess(self, statistic: str, limits: Mapping[str, float]) -> str:
         counts = {n: c for n, s in self.found.items() if (c := (s.r_hat > limits[n]).sum())}
         if not counts:
             return ""
         worst = max(np.nanmax(self.found[name].r_hat) for name in counts)
         limit = min(limits[name] for name in counts)
-        return f"{figure} is above {limit:.3f} for {_listed(counts)}, and reaches {worst:.3f}."
+        return f"{statistic} is above {limit:.3f} for {_listed(counts)}, and reaches {worst:.3f}."
 
 
 def _r_hat_limit(false_alarm_rate: float, num_chains: int, num_draws: int) -> float:

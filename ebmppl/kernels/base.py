@@ -3,17 +3,39 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-from ebmppl.arrays import Array, Key, Shape, backend, compiled, replayed
+from ebmppl.arrays import Array, Key, Shape, backend, capturable, compiled
 from ebmppl.density.batch import Batch
-from ebmppl.density.path import broadened, spread
+from ebmppl.density.references import broadened, made_proper
 from ebmppl.density.target import Target, Values
 
 Info = dict[str, Array]
 """A step's figures, whose leading axes are the batch's. "lp" is the unnormalized log density."""
-Tune: TypeAlias = Any
-"""Whether a step may adapt the kernel's tuning: a bool, which may be traced, or a traced 0 or 1."""
+
+
+class Tune(Protocol):
+    """Whether a step may adapt the kernel's tuning: a bool, or a 0 or 1. It may be traced.
+
+    It is used as a factor, so that a compiled step needs no branch.
+    """
+
+    def __mul__(self, other: Any, /) -> Any: ...
+    def __rmul__(self, other: Any, /) -> Any: ...
+    def __radd__(self, other: Any, /) -> Any: ...
+    def __gt__(self, other: Any, /) -> Any: ...
+
+
+class KernelState(Protocol):
+    """The state of a kernel is a tree of arrays, whose leading axes count chains and rows."""
+
+    @property
+    def values(self) -> Values:
+        """The current draw of each layer."""
+
+
+S = TypeVar("S", bound=KernelState)
+D = TypeVar("D")
 
 _START_SCALE = 1.0
 
@@ -24,26 +46,33 @@ class ChainState(NamedTuple):
     """Step sizes and the like, for each copy. They cache nothing, so values can be swapped in."""
 
 
-class Kernel(ABC):
-    """A Markov transition. Instances hold settings only, and are hashable.
+class Kernel(ABC, Generic[S, D]):
+    """A Markov transition on states of type S. Instances hold settings only, and are hashable.
 
-    The target is an argument because training changes it between steps. A state is any tree of
-    arrays with a `values` attribute, whose leading axes count the chains and the rows.
+    The target is an argument because training changes it between steps. D is whatever else the
+    kernel needs in order to start: for most, the rows that their chains are to be compared with.
     """
 
     is_invariant: ClassVar[bool] = True
     """Whether a step leaves the target's distribution as it is."""
+    can_be_a_block: ClassVar[bool] = True
+    """Whether its state stays valid when another sampler changes the target between its steps."""
+    mixing_advice: ClassVar[str] = "Raise num_temperatures or num_steps, or train for less long."
+    """What to try if persistent chains stop mixing under it."""
 
     @abstractmethod
-    def init(self, target: Target, values: Values, data: Batch | None) -> Any:
-        """The state at `values`. `data` are the rows that the chains are to be compared with."""
+    def init(self, target: Target, values: Values, data: D) -> S:
+        """The state at `values`."""
 
     @abstractmethod
-    def step(self, key: Key, target: Target, state: Any, tune: Tune) -> tuple[Any, Info]: ...
+    def step(self, key: Key, target: Target, state: S, tune: Tune) -> tuple[S, Info]:
+        """The next state, and the statistics of the step."""
 
 
-class PlainKernel(Kernel):
+class PlainKernel(Kernel[ChainState, Batch | None]):
     """A kernel whose state is a `ChainState`, so that it can be tempered."""
+
+    mixing_advice = "Use objective=ebm.PersistentCD(ebm.ParallelTempering(ebm.BlockGibbs(model)))."
 
     def init(self, target: Target, values: Values, data: Batch | None) -> ChainState:
         return ChainState(values, {})
@@ -74,7 +103,7 @@ def first_values(key: Key, target: Target, batch_shape: Shape, given: Values) ->
             if layer.name in guesses:
                 layer = layer.with_natural(guesses[layer.name])
             elif given or target.link_to(layer.name):
-                layer = spread(target.conditional(layer.name, values), _START_SCALE)
+                layer = made_proper(target.conditional(layer.name, values), _START_SCALE)
             else:
                 layer = broadened(layer, _START_SCALE)
             values[layer.name] = layer.sample(layer_key, batch_shape)
@@ -84,26 +113,28 @@ def first_values(key: Key, target: Target, batch_shape: Shape, given: Values) ->
 def start(
     key: Key,
     target: Target,
-    kernel: Kernel,
+    kernel: Kernel[S, Any],
     batch_shape: Shape,
     given: Values,
-    data: Batch | None = None,
-) -> Any:
+    data: Any = None,
+) -> S:
     return kernel.init(target, first_values(key, target, batch_shape, given), data)
 
 
-@replayed
-def stepped(key: Key, target: Target, kernel: Kernel, state: Any, tune: Tune) -> tuple[Any, Info]:
+@capturable
+def stepped(
+    key: Key, target: Target, kernel: Kernel[S, Any], state: S, tune: Tune
+) -> tuple[S, Info]:
     return kernel.step(key, target, state, tune)
 
 
 def advance(
-    key: Key, target: Target, kernel: Kernel, state: Any, count: Any, tune: Tune
-) -> tuple[Key, Any]:
+    key: Key, target: Target, kernel: Kernel[S, Any], state: S, count: Any, tune: Tune
+) -> tuple[Key, S]:
     """Take `count` steps. Returns the key to go on with, and the state."""
     ops = backend(key)
 
-    def step(_: Any, carry: tuple[Key, Any]) -> tuple[Key, Any]:
+    def step(_: Any, carry: tuple[Key, S]) -> tuple[Key, S]:
         key, step_key = ops.split(carry[0])
         return key, stepped(step_key, target, kernel, carry[1], tune)[0]
 

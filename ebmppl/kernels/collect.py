@@ -11,7 +11,7 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, compiled
 from ebmppl.density.target import Target
-from ebmppl.kernels.base import Kernel, Tune, advance, stepped
+from ebmppl.kernels.base import Kernel, S, Tune, advance, stepped
 
 DISCRETE_DTYPE = np.int32
 """Draws of discrete sites. ArviZ misreads floats and bools, and `v.T @ h` overflows in int8."""
@@ -34,8 +34,8 @@ class Schedule:
 def collect(
     key: Key,
     target: Target,
-    kernel: Kernel,
-    state: Any,
+    kernel: Kernel[S, Any],
+    state: S,
     schedule: Schedule,
     sites: tuple[str, ...],
     to_site: Callable[[str, Array], Array],
@@ -69,7 +69,7 @@ def collect(
         count = min(length, schedule.num_draws - done)
         values, info = take(count, schedule.thinning - 1, False)
         for name, chunk in values.items():
-            dtype = None if target[name].family.states is None else DISCRETE_DTYPE
+            dtype = DISCRETE_DTYPE if target[name].family.is_discrete else None
             _store(draws, name, to_site(name, chunk), done, schedule.num_draws, dtype)
         for name, chunk in info.items():
             _store(stats, name, chunk, done, schedule.num_draws, None)
@@ -81,21 +81,22 @@ def collect(
 def _draw(
     key: Key,
     target: Target,
-    kernel: Kernel,
-    state: Any,
+    kernel: Kernel[S, Any],
+    state: S,
     sites: tuple[str, ...],
     length: int,
     count: Any,
     gap: Any,
     tune: Tune,
-) -> tuple[tuple[Key, Any], Any]:
+) -> tuple[tuple[Key, S], Any]:
     """Take `count` draws, each after `gap` steps that compute no figures."""
     ops = backend(key)
 
     def narrowed(name: str, x: Array) -> Array:
-        return x if target[name].family.states is None else ops.xp.astype(x, ops.xp.int8)
+        dtype = target[name].family.compact_dtype
+        return x if dtype is None else ops.xp.astype(x, getattr(ops.xp, dtype))
 
-    def draw(carry: tuple[Key, Any]) -> tuple[tuple[Key, Any], Any]:
+    def draw(carry: tuple[Key, S]) -> tuple[tuple[Key, S], Any]:
         key, state = carry
         if gap is not None:
             key, state = advance(key, target, kernel, state, gap, tune)
@@ -105,7 +106,7 @@ def _draw(
         values = {name: narrowed(name, state.values[name]) for name in sites}
         return (key, state), (values, {**info, "lp": lp})
 
-    return ops.record(draw, (key, state), length, count)
+    return ops.scan(draw, (key, state), length, count)
 
 
 def _store(into: Arrays, name: str, chunk: Array, done: int, num_draws: int, dtype: Any) -> None:

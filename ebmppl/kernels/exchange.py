@@ -33,13 +33,13 @@ class Posterior(Target):
     """The prior takes these axes for independent copies, but the data tie them together."""
 
 
-class State(NamedTuple):
+class ExchangeState(NamedTuple):
     values: Values
     scales: Scales
 
 
 @dataclass(frozen=True)
-class Exchange(Kernel):
+class Exchange(Kernel[ExchangeState, Batch | None]):
     """Propose θ′ by a random walk, and draw a second data set from the model at θ′.
 
     Its ratio of unnormalized likelihoods at θ and θ′ stands in for Z(θ) / Z(θ′).
@@ -48,11 +48,13 @@ class Exchange(Kernel):
     kernel: Kernel
     num_steps: int
 
-    def init(self, target: Target, values: Values, data: Batch | None) -> State:
+    def init(self, target: Target, values: Values, data: Batch | None) -> ExchangeState:
         assert isinstance(target, Posterior)
-        return State(values, Scales.of(_FIRST_STEP, _by_chain(target, values)))
+        return ExchangeState(values, Scales.of(_FIRST_STEP, _by_chain(target, values)))
 
-    def step(self, key: Key, target: Target, state: State, tune: Tune) -> tuple[State, Info]:
+    def step(
+        self, key: Key, target: Target, state: ExchangeState, tune: Tune
+    ) -> tuple[ExchangeState, Info]:
         assert isinstance(target, Posterior)
         ops, xp, scales = target.ops, target.ops.xp, state.scales
         data_key, accept_key, *keys = ops.split(key, 2 + len(target.names))
@@ -78,8 +80,8 @@ class Exchange(Kernel):
         values = accepted(accept_key, probability, new, old)
         if tune is not False:
             scales = scales.adapted(values, 2 * (probability - _ACCEPTANCE), tune)
-        figures = {"acceptance_exchange": probability, "auxiliary_correlation": memory}
-        return State(as_held(values, chains), scales), {"lp": log_prior(values), **figures}
+        stats = {"acceptance_exchange": probability, "auxiliary_correlation": memory}
+        return ExchangeState(as_held(values, chains), scales), {"lp": log_prior(values), **stats}
 
     def _log_ratio(self, key: Key, old: Batch, new: Batch) -> tuple[Array, Array]:
         """Of the likelihoods; and how much the auxiliary rows still resemble the data."""
@@ -93,7 +95,7 @@ class Exchange(Kernel):
         # Covariates make a row resemble its own datum however well the chain mixes.
         signs = [xp.zeros_like(gain) if new.has_covariates else _correlation(both)]
         for name, (before, after) in both.items():
-            if new.model[name].natural.precision is not None:
+            if new.model[name].family.has_precision:
                 signs.append(
                     xp.astype(((before == after) & (after != 0)).any(-1), gain.dtype).mean()
                 )

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ebmppl.arrays import Key, tree_map
 from ebmppl.density.batch import Batch
 from ebmppl.density.exact import log_mass
 from ebmppl.density.shift import Shift
 from ebmppl.density.target import Target, Values
-from ebmppl.kernels.base import Info, Kernel, Tune, batch_shape_of
+from ebmppl.kernels.base import Info, Kernel, KernelState, Tune, batch_shape_of
 
 
-class State(NamedTuple):
-    inner: Any
+class FastWeightsState(NamedTuple):
+    inner: KernelState
     """With an axis of one row after the chains' axes, as a `Shift` for each chain needs."""
     fast: Shift
     rates: Shift
@@ -26,26 +26,28 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FastWeights(Kernel):
+class FastWeights(Kernel[FastWeightsState, Batch | None]):
     """Step under the weights plus a chain's own fast weights, which unlearn where it has been."""
 
     kernel: Kernel
     step_size: float
     decay: float
 
-    is_invariant = False
+    is_invariant = can_be_a_block = False
 
-    def init(self, target: Target, values: Values, data: Batch | None) -> State:
+    def init(self, target: Target, values: Values, data: Batch | None) -> FastWeightsState:
         assert data is not None
         visible = data.visible
         rates = Shift.zero(target).moments(target, lambda t: log_mass(t.given(visible)).mean())
         inner = self.kernel.init(target, tree_map(lambda x: x[..., None, :], values), None)
-        return State(inner, Shift.zero(target, batch_shape_of(values)), rates)
+        return FastWeightsState(inner, Shift.zero(target, batch_shape_of(values)), rates)
 
-    def step(self, key: Key, target: Target, state: State, tune: Tune) -> tuple[State, Info]:
+    def step(
+        self, key: Key, target: Target, state: FastWeightsState, tune: Tune
+    ) -> tuple[FastWeightsState, Info]:
         chains = batch_shape_of(state.values)
         inner, _ = self.kernel.step(key, state.fast.applied_to(target), state.inner, tune)
         seen = state.fast.moments(target, lambda t: t.log_density(inner.values))
         fast = state.fast.pushed(state.rates.pushed(seen, -1), self.step_size, self.decay)
-        new = State(inner, fast, state.rates)
+        new = FastWeightsState(inner, fast, state.rates)
         return new, {"lp": target.log_density(new.values), "fast_weight": fast.largest(chains)}

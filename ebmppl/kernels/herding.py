@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebmppl.arrays import Array, Key, Shape, tree_leaves, tree_map
+from ebmppl.arrays import Array, Key, Shape, tree_map
 from ebmppl.density.batch import Batch
 from ebmppl.density.graph import sweep_order
 from ebmppl.density.shift import Shift
-from ebmppl.density.target import Target, Values, total
+from ebmppl.density.target import Target, Values
 from ebmppl.density.terms import Layer
 from ebmppl.kernels.base import Info, Kernel, Tune, batch_shape_of
 from ebmppl.kernels.conditional import redraw
@@ -20,7 +20,7 @@ from ebmppl.kernels.conditional import redraw
 _MAX_VALUES = 2**28
 
 
-class State(NamedTuple):
+class HerdingState(NamedTuple):
     values: Values
     data: Values
     shift: Shift
@@ -31,7 +31,7 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Herding(Kernel):
+class Herding(Kernel[HerdingState, Batch | None]):
     """Find a state of high score w·φ, then add the data's mean φ to w and take the state's away.
 
     The weights stay bounded, and so the moments meet as 1/T, provided that each state scores at
@@ -45,9 +45,9 @@ class Herding(Kernel):
     step_size: float
     num_steps: int
 
-    is_invariant = False
+    is_invariant = can_be_a_block = False
 
-    def init(self, target: Target, values: Values, data: Batch | None) -> State:
+    def init(self, target: Target, values: Values, data: Batch | None) -> HerdingState:
         assert data is not None
         chains, (num_rows,) = batch_shape_of(values), data.rows
         if math.prod(chains) * num_rows * target.size > _MAX_VALUES:
@@ -59,9 +59,11 @@ class Herding(Kernel):
         visible = {name: values[name] for name in data.visible}
         zero, count = Shift.zero(target, chains), target.ops.asarray(np.zeros(()), target.offset)
         values = visible | self._completed(target.ops.key(0), target, visible, chains)
-        return State(values, data.visible, zero, zero, count)
+        return HerdingState(values, data.visible, zero, zero, count)
 
-    def step(self, key: Key, target: Target, state: State, tune: Tune) -> tuple[State, Info]:
+    def step(
+        self, key: Key, target: Target, state: HerdingState, tune: Tune
+    ) -> tuple[HerdingState, Info]:
         xp, chains = target.ops.xp, batch_shape_of(state.values)
         shape, means = (*chains, *batch_shape_of(state.data)), _means(target, state.data, chains)
         current = state.shift.centered(target, means).applied_to(target)
@@ -80,11 +82,13 @@ class Herding(Kernel):
             return shifted.log_density(rows).mean(-1) - shifted.log_density(top)[..., 0]
 
         gap = state.shift.moments(target, contrast)
-        push = target.ops.grad(lambda shift: _dot(shift.centered(target, means), gap), state.shift)
+        push = target.ops.grad(lambda shift: shift.centered(target, means).dot(gap), state.shift)
         kept = 1 - tune * 1.0
         owed, count = state.owed.pushed(gap, kept, kept), kept * (state.count + 1)
         values = {name: x[..., 0, :] for name, x in top.items()}
-        new = State(values, state.data, state.shift.pushed(push, self.step_size), owed, count)
+        new = HerdingState(
+            values, state.data, state.shift.pushed(push, self.step_size), owed, count
+        )
         return new, {
             "lp": target.log_density(values),
             "moment_error": owed.largest(chains) / xp.where(count > 0, count, 1.0),
@@ -120,10 +124,6 @@ def _means(target: Target, data: Values, chains: Shape) -> Values:
             middle = np.tile(layer.family.states.mean(0), layer.num_groups)
             means[layer.name] = target.ops.asarray(middle, target.offset)
     return {name: x[None] if chains else x for name, x in means.items()}
-
-
-def _dot(a: Shift, b: Shift) -> Array:
-    return total(tree_leaves(tree_map(lambda x, y: (x * y).sum(), a, b)))
 
 
 def _mode(layer: Layer, key: Key, batch_shape: Shape) -> Array:

@@ -8,7 +8,6 @@ from typing import Any
 
 from ebmppl.arrays import Array, Key, backend, tree_map
 from ebmppl.density.exact import log_mass
-from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Target, Values, total
 from ebmppl.kernels.base import Info, Tune
 from ebmppl.kernels.metropolis import Scales, acceptance, accepted
@@ -49,7 +48,7 @@ class Hamiltonian(Move):
             start[name], mask = values[name], conditional[name].mask
             momenta[name] = ops.normal(momentum_key, tuple(values[name].shape), log_step)
             stride = step[..., None] * xp.sqrt(tuning.variance[name])
-            if conditional[name].natural.gate is not None:  # slabs that are off stay off
+            if conditional[name].family.has_spikes:  # slabs that are off stay off
                 stride = xp.where(values[name] == 0, 0.0, stride)
             strides[name] = stride if mask is None else xp.where(mask, 0.0, stride)
 
@@ -60,19 +59,21 @@ class Hamiltonian(Move):
             return tree_map(lambda x, stride, d: x + share * stride * d, x, strides, direction)
 
         def leapfrog(_: Any, carry: tuple[Values, Values, Array, Values]) -> Any:
-            x, p, _, slope = carry
-            p = moved(p, slope, 0.5)
+            x, p, _, gradient = carry
+            p = moved(p, gradient, 0.5)
             x = moved(x, p, 1)
             for name in self.sites:
                 layer = conditional[name]
-                if isinstance(layer.prior, Exponential) or layer.natural.power is not None:
+                if layer.has_nonnegative_prior or layer.family.is_positive:
                     # bounce off 0
                     x[name], p[name] = abs(x[name]), xp.where(x[name] < 0, -p[name], p[name])
-            lp, slope = ops.value_and_grad(log_density, x)
-            return x, moved(p, slope, 0.5), lp, slope
+            lp, gradient = ops.value_and_grad(log_density, x)
+            return x, moved(p, gradient, 0.5), lp, gradient
 
-        lp, slope = ops.value_and_grad(log_density, start)
-        end, p, end_lp, _ = ops.loop(self.num_leapfrog_steps, leapfrog, (start, momenta, lp, slope))
+        lp, gradient = ops.value_and_grad(log_density, start)
+        end, p, end_lp, _ = ops.loop(
+            self.num_leapfrog_steps, leapfrog, (start, momenta, lp, gradient)
+        )
         kinetic = total(((p[n] - momenta[n]) * (p[n] + momenta[n])).sum(-1) for n in self.sites)
         log_ratio = end_lp - lp - 0.5 * kinetic
         probability = acceptance(log_ratio)

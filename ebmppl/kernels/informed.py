@@ -52,17 +52,17 @@ class _Informed(Move):
         states = ops.asarray(layer.family.states, x)
 
         def survey(x: Array) -> tuple[Array, Array, Array, Array]:
-            lp, slope = ops.value_and_grad(lambda x: conditional.log_density({self.site: x}), x)
-            slope = ops.xp.where(ops.xp.isfinite(slope), slope, 0.0)
-            gains, is_current = _gains(layer, states, x, slope)
-            return lp, slope, self._logits(gains, is_current, tuning), is_current
+            lp, gradient = ops.value_and_grad(lambda x: conditional.log_density({self.site: x}), x)
+            gradient = ops.xp.where(ops.xp.isfinite(gradient), gradient, 0.0)
+            gains, is_current = _gains(layer, states, x, gradient)
+            return lp, gradient, self._logits(gains, is_current, tuning), is_current
 
-        lp, slope, logits, is_current = survey(x)
+        lp, gradient, logits, is_current = survey(x)
         marks = self._new_states(choice(pick_key, logits, tuple(logits.shape)), is_current)
         y = (ops.xp.astype(marks, x.dtype)[..., None] * states).sum(-2).reshape(x.shape)
-        new_lp, new_slope, new_logits, _ = survey(y)
+        new_lp, new_gradient, new_logits, _ = survey(y)
         normalizers = (ops.logsumexp(logits, -1) - ops.logsumexp(new_logits, -1)).sum(-1)
-        log_ratio = new_lp - lp - 0.5 * ((slope + new_slope) * (y - x)).sum(-1) + normalizers
+        log_ratio = new_lp - lp - 0.5 * ((gradient + new_gradient) * (y - x)).sum(-1) + normalizers
         # A chain that starts where the density is 0 wanders until it finds the support.
         probability = ops.xp.where(lp > -math.inf, acceptance(log_ratio), 1.0)
         new = {self.site: accepted(accept_key, probability, y, x)}
@@ -109,10 +109,10 @@ class ManyChanges(_Informed):
         return StepSize(backend(log).xp.where(log < 0, log, 0.0), count)
 
 
-def _gains(layer: Layer, states: Array, x: Array, slope: Array) -> tuple[Array, Array]:
+def _gains(layer: Layer, states: Array, x: Array, gradient: Array) -> tuple[Array, Array]:
     xp, grouped = backend(x).xp, layer.family.grouped
     steps = states - grouped(x)[..., None, :]
-    gains = 0.5 * (steps * grouped(slope)[..., None, :]).sum(-1)
+    gains = 0.5 * (steps * grouped(gradient)[..., None, :]).sum(-1)
     if layer.mask is not None:
         gains = xp.where(grouped(layer.mask)[..., :1], -math.inf, gains)
     return gains, (steps == 0).all(-1)

@@ -10,17 +10,18 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, tree_map
 from ebmppl.density.batch import Batch
-from ebmppl.density.families import Natural
-from ebmppl.density.path import between, broad_reference, hot_naturals
+from ebmppl.density.families.base import Natural
+from ebmppl.density.paths import between
+from ebmppl.density.references import broad_reference, hot_naturals
 from ebmppl.density.target import Target, Values
-from ebmppl.kernels.base import ChainState, Info, Kernel, PlainKernel, Tune, batch_shape_of
+from ebmppl.kernels.base import ChainState, D, Info, Kernel, PlainKernel, S, Tune, batch_shape_of
 from ebmppl.kernels.ladder import Ladder
 from ebmppl.kernels.metropolis import acceptance
 
 _UNSEEN, _RISING, _FALLING = 0, 1, 2
 
 
-class State(NamedTuple):
+class LadderState(NamedTuple):
     replicas: ChainState
     """With a leading axis of rungs, from the hottest to the target."""
     ladder: Ladder
@@ -37,22 +38,24 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ParallelTempering(Kernel):
-    """Step every replica, then try to swap across the even gaps and the odd ones by turns."""
+class LadderKernel(Kernel[S, D]):
+    """A kernel that keeps a replica on each rung, and swaps across even and odd gaps by turns."""
 
     kernel: PlainKernel
     num_temperatures: int
     betas: tuple[float, ...] | None = None
     """A fixed ladder, in place of the tuned one."""
 
-    def init(self, target: Target, values: Values, data: Batch | None) -> State:
+    can_be_a_block = False
+
+    def _first_ladder(self, target: Target, values: Values, data: Batch | None) -> LadderState:
         ops, size, like = target.ops, self.num_temperatures, target.offset
         stacked = tree_map(lambda x: ops.xp.broadcast_to(x, (size, *x.shape)), values)
         zeros = ops.asarray(np.zeros((size, *batch_shape_of(values)), np.int32))
         # The first swaps spare the cold replica, whose neighbour isn't yet at its own temperature.
         is_due = ops.asarray((size - np.arange(size - 1)) % 2 == 1)
         replicas, ladder = self.kernel.init(target, stacked, data), Ladder.even(size, like)
-        return State(
+        return LadderState(
             replicas,
             ladder,
             hot_naturals(target, data.visible if data else {}),
@@ -61,7 +64,57 @@ class ParallelTempering(Kernel):
             zeros[0],
         )
 
-    def step(self, key: Key, target: Target, state: State, tune: Tune) -> tuple[State, Info]:
+    def _betas(self, state: LadderState) -> Array:
+        like = state.ladder.count
+        return state.ladder.betas if self.betas is None else backend(like).asarray(self.betas, like)
+
+    def _refreshed(self, key: Key, reference: Target, replicas: ChainState) -> ChainState:
+        """Whatever the kernel, forget the past at the hot end."""
+        if self.betas is not None and self.betas[0] > 0:
+            return replicas
+        fresh = reference.sample(key, (1, *batch_shape_of(replicas.values)[1:]))
+        concat = reference.ops.xp.concat
+        values = tree_map(lambda new, x: concat([new, x[1:]]), fresh, replicas.values)
+        return replicas._replace(values=values)
+
+    def _swap(
+        self, key: Key, state: LadderState, log_ratios: Array, tune: Tune
+    ) -> tuple[LadderState, Array, Info]:
+        """The new state, where each replica came from, and the figures of the ladder."""
+        ops, xp, batch_shape = backend(key), backend(key).xp, tuple(state.round_trips.shape)
+        rates, betas = acceptance(log_ratios), self._betas(state)
+        is_due = state.is_due.reshape((-1, *(1,) * len(batch_shape)))
+        sources = _sources(is_due & (ops.uniform(key, tuple(rates.shape), rates) < rates))
+
+        headings, arrivals = _at_the_ends(_swapped(state.headings, sources))
+        round_trips = xp.zeros_like(arrivals) if tune is True else state.round_trips + arrivals
+        if not isinstance(tune, bool):
+            round_trips = xp.where(tune > 0, 0, round_trips)
+        values = tree_map(lambda x: _swapped(x, sources), state.replicas.values)
+        replicas, ladder = (
+            state.replicas._replace(values=values),
+            state.ladder.adapted(1 - rates, tune),
+        )
+        stats = {
+            "beta": xp.broadcast_to(betas, (*batch_shape, len(betas))),
+            "swap_rate": ops.moveaxis(rates, 0, -1),
+            "barrier": (1 - rates).sum(0),
+            "round_trips": round_trips,
+        }
+        new = LadderState(replicas, ladder, state.hot, ~state.is_due, headings, round_trips)
+        return new, sources, stats
+
+
+@dataclass(frozen=True)
+class ParallelTempering(LadderKernel[LadderState, Batch | None]):
+    """The rungs lie on the geometric path, and all the replicas step as one batch."""
+
+    def init(self, target: Target, values: Values, data: Batch | None) -> LadderState:
+        return self._first_ladder(target, values, data)
+
+    def step(
+        self, key: Key, target: Target, state: LadderState, tune: Tune
+    ) -> tuple[LadderState, Info]:
         ops, xp, batch_shape = target.ops, target.ops.xp, tuple(state.round_trips.shape)
         step_key, hot_key, swap_key = ops.split(key, 3)
         column = self._betas(state).reshape((-1, *(1,) * len(batch_shape)))
@@ -85,46 +138,6 @@ class ParallelTempering(Kernel):
         )
         cold = {name: x[-1] for name, x in info.items()}
         return new, cold | swaps | {"lp": _swapped(base + rise, sources)[-1]}
-
-    def _betas(self, state: State) -> Array:
-        like = state.ladder.count
-        return state.ladder.betas if self.betas is None else backend(like).asarray(self.betas, like)
-
-    def _refreshed(self, key: Key, reference: Target, replicas: ChainState) -> ChainState:
-        """Whatever the kernel, forget the past at the hot end."""
-        if self.betas is not None and self.betas[0] > 0:
-            return replicas
-        fresh = reference.sample(key, (1, *batch_shape_of(replicas.values)[1:]))
-        concat = reference.ops.xp.concat
-        values = tree_map(lambda new, x: concat([new, x[1:]]), fresh, replicas.values)
-        return replicas._replace(values=values)
-
-    def _swap(
-        self, key: Key, state: State, log_ratios: Array, tune: Tune
-    ) -> tuple[State, Array, Info]:
-        """The new state, where each replica came from, and the figures of the ladder."""
-        ops, xp, batch_shape = backend(key), backend(key).xp, tuple(state.round_trips.shape)
-        rates, betas = acceptance(log_ratios), self._betas(state)
-        is_due = state.is_due.reshape((-1, *(1,) * len(batch_shape)))
-        sources = _sources(is_due & (ops.uniform(key, tuple(rates.shape), rates) < rates))
-
-        headings, arrivals = _at_the_ends(_swapped(state.headings, sources))
-        round_trips = xp.zeros_like(arrivals) if tune is True else state.round_trips + arrivals
-        if not isinstance(tune, bool):
-            round_trips = xp.where(tune > 0, 0, round_trips)
-        values = tree_map(lambda x: _swapped(x, sources), state.replicas.values)
-        replicas, ladder = (
-            state.replicas._replace(values=values),
-            state.ladder.adapted(1 - rates, tune),
-        )
-        figures = {
-            "beta": xp.broadcast_to(betas, (*batch_shape, len(betas))),
-            "swap_rate": ops.moveaxis(rates, 0, -1),
-            "barrier": (1 - rates).sum(0),
-            "round_trips": round_trips,
-        }
-        new = State(replicas, ladder, state.hot, ~state.is_due, headings, round_trips)
-        return new, sources, figures
 
 
 def _sources(swaps: Array) -> Array:

@@ -8,7 +8,9 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend
 from ebmppl.density import gaussian
-from ebmppl.density.families import HALF_LOG_TWO_PI, Normal, choice, nonzero
+from ebmppl.density.families import choice, plus
+from ebmppl.density.families.normal import HALF_LOG_TWO_PI
+from ebmppl.density.families.spike_and_slab import nonzero
 from ebmppl.density.links import Link
 from ebmppl.density.target import Target, total
 from ebmppl.density.terms import Layer
@@ -26,24 +28,24 @@ def redraw_parent(
     up to date as units change, so a whole pass costs as much as a few matmuls.
     """
     ops, family, count = backend(key), layer.family, layer.num_groups
-    if isinstance(family, Normal):
+    if family.is_gaussian:
         target = Target((layer,), (), ops.asarray(0, x), None, links)
         return gaussian.joint(target, (layer,)).sample(key, tuple(x.shape[:-1]))[layer.name]
-    draw = _slabs if family.states is None else _by_listing
+    draw = _by_listing if family.is_discrete else _slabs
     dictionaries = [link.matrix.reshape((count, family.group_size, -1)) for link in links]
 
     def visit(carry: tuple[Key, Any, list[Array]]) -> tuple[Any, Array]:
-        (key, group_key), (_, i, drives) = ops.split(carry[0]), carry
+        (key, group_key), (_, i, predictors) = ops.split(carry[0]), carry
         group, old = (
             layer.part(lambda a: family.grouped(a)[..., i, :]),
             family.grouped(x)[..., i, :],
         )
-        children = list(zip(links, drives, [atoms[i] for atoms in dictionaries], strict=True))
+        children = list(zip(links, predictors, [atoms[i] for atoms in dictionaries], strict=True))
         new = group.pinned(draw(group_key, group, children, old))
-        drives = [drive + _mixed(new - old, atoms) for _, drive, atoms in children]
-        return (key, i + (-1 if is_reversed else 1), drives), new
+        predictors = [predictor + _mixed(new - old, atoms) for _, predictor, atoms in children]
+        return (key, i + (-1 if is_reversed else 1), predictors), new
 
-    first = key, count - 1 if is_reversed else 0, [link.drive(x) for link in links]
+    first = key, count - 1 if is_reversed else 0, [link.predictor(x) for link in links]
     groups = ops.scan(visit, first, count)[1]
     groups = ops.xp.flip(groups, axis=0) if is_reversed else groups
     return ops.moveaxis(groups, 0, -2).reshape(x.shape)
@@ -58,23 +60,25 @@ def _by_listing(key: Key, group: Layer, children: list[Child], old: Array) -> Ar
     states = ops.asarray(group.family.states, old)
     each = states.reshape((len(states), *(1,) * (old.ndim - 1), -1))
     scores = total(
-        link.log_prob(drive + _mixed(each - old, atoms), link.value)
-        for link, drive, atoms in children
+        link.log_prob(predictor + _mixed(each - old, atoms), link.value)
+        for link, predictor, atoms in children
     )
-    logits = ops.moveaxis(scores + group.natural.unit_scores(each).sum(-1), 0, -1)
+    logits = ops.moveaxis(scores + group.family.unit_scores(group.natural, each).sum(-1), 0, -1)
     return states[choice(key, logits, tuple(logits.shape))[..., 0]]
 
 
 def _slabs(key: Key, group: Layer, children: list[Child], old: Array) -> Array:
     """Draw the spike with its slabs integrated out, and then the slabs."""
     ops, shape = backend(key), tuple(old.shape)
-    pull = total(((c.value - drive) * c.precision) @ atoms.mT for c, drive, atoms in children)
+    pull = total(
+        ((c.value - predictor) * c.precision) @ atoms.mT for c, predictor, atoms in children
+    )
     gram = total((atoms * c.precision[..., None, :]) @ atoms.mT for c, _, atoms in children)
     if group.size == 1:
         curvature = gram[..., 0]
-        natural = group.natural.plus(group.family.quadratic(pull + curvature * old, curvature))
+        natural = plus(group.natural, group.family.quadratic(pull + curvature * old, curvature))
         return group.family.sample(key, natural, shape)
-    linear, precision, gate, _ = group.natural
+    linear, precision, gate = group.natural
     root = gaussian.root_of(gram + precision[..., None] * ops.asarray(np.eye(group.size), old))
     whitened = gaussian.times(linear + pull + gaussian.times(old, gram), root.mT)
     log_scales = ops.xp.log(ops.xp.linalg.diagonal(root)) + HALF_LOG_TWO_PI

@@ -10,15 +10,15 @@ import numpy as np
 from ebmppl.arrays import Array, Key, tree_map
 from ebmppl.density.exact import log_mass
 from ebmppl.density.graph import summable
-from ebmppl.density.routes import Polyline
+from ebmppl.density.paths import Polyline
 from ebmppl.density.target import Target, Values
-from ebmppl.kernels import parallel_tempering
 from ebmppl.kernels.base import ChainState, Info, Tune
+from ebmppl.kernels.parallel_tempering import LadderKernel, LadderState
 
 
-class State(NamedTuple):
-    ladder: parallel_tempering.State
-    route: Polyline
+class PathState(NamedTuple):
+    ladder: LadderState
+    path: Polyline
 
     @property
     def values(self) -> Values:
@@ -26,18 +26,19 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PathTempering(parallel_tempering.ParallelTempering):
+class PathTempering(LadderKernel[PathState, Polyline]):
     """Each rung has weights of its own, so they are visited in turn.
 
     Swaps are tested on the free energy, and the layers that it sums out are then drawn afresh.
     """
 
-    def init(self, target: Target, values: Values, data: Any) -> Any:
-        """`data` is the route."""
-        return State(super().init(target, values, None), data)
+    def init(self, target: Target, values: Values, data: Polyline) -> PathState:
+        return PathState(self._first_ladder(target, values, None), data)
 
-    def step(self, key: Key, target: Target, state: Any, tune: Tune) -> tuple[Any, Info]:
-        ops, count, (ladder, route) = target.ops, self.num_temperatures, state
+    def step(
+        self, key: Key, target: Target, state: PathState, tune: Tune
+    ) -> tuple[PathState, Info]:
+        ops, count, (ladder, path) = target.ops, self.num_temperatures, state
         swap_key, move_key, hot_key = ops.split(key, 3)
         betas, batch_shape = self._betas(ladder), tuple(ladder.round_trips.shape)
         kept = [name for name in target.names if name not in summable(target)]
@@ -46,7 +47,7 @@ class PathTempering(parallel_tempering.ParallelTempering):
         def weigh(i: Any) -> tuple[Any, Array]:
             """A rung's log mass at the replica below it, at its own, and at the one above."""
             near = {name: ops.take(ladder.replicas.values[name], trios[i], axis=0) for name in kept}
-            masses = log_mass(route.at_or_end(betas[i], target).given(near))
+            masses = log_mass(path.at_or_end(betas[i], target).given(near))
             return i + 1, ops.xp.broadcast_to(masses, (3, *batch_shape))
 
         masses = ops.scan(weigh, 0, count)[1]
@@ -56,7 +57,7 @@ class PathTempering(parallel_tempering.ParallelTempering):
         def move(carry: tuple[Key, Any]) -> tuple[Any, tuple[ChainState, Info]]:
             (key, summed_key, step_key), i = ops.split(carry[0], 3), carry[1]
             rung, here = (
-                route.at_or_end(betas[i], target),
+                path.at_or_end(betas[i], target),
                 tree_map(lambda x: x[i], swapped.replicas),
             )
             fixed = {name: here.values[name] for name in kept}
@@ -66,5 +67,5 @@ class PathTempering(parallel_tempering.ParallelTempering):
             )
 
         replicas, info = ops.scan(move, (move_key, 0), count)[1]
-        new = swapped._replace(replicas=self._refreshed(hot_key, route.reference, replicas))
-        return State(new, route), {name: x[-1] for name, x in info.items()} | swaps
+        new = swapped._replace(replicas=self._refreshed(hot_key, path.reference, replicas))
+        return PathState(new, path), {name: x[-1] for name, x in info.items()} | swaps

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, Key, backend
-from ebmppl.density.path import spread
+from ebmppl.density.references import made_proper
 from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import Info, Tune
 from ebmppl.kernels.metropolis import acceptance, accepted
@@ -34,7 +34,7 @@ class SpikeJumps(Move):
         self, key: Key, target: Target, values: Values, tuning: None, tune: Tune
     ) -> tuple[Values, None, Info]:
         ops, conditional = backend(key), given_the_rest(target, values, (self.site,))
-        source, start = spread(conditional[self.site], 1.0), values[self.site]
+        source, start = made_proper(conditional[self.site], 1.0), values[self.site]
         count, batch_shape = min(source.num_groups, _MAX_JUMPS), tuple(start.shape[:-1])
         pools = ops.asarray(np.arange(source.size) // source.family.group_size, start)
 

@@ -45,8 +45,8 @@ class Sweep(PlainKernel):
         values, moves = {name: state.values[name] for name in core.names}, self._moves(core)
         down_key, *keys = backend(key).split(key, 1 + len(moves))
         for move, move_key in zip(moves, keys, strict=True):
-            new, tuned, figures = move(move_key, core, values, tuning.get(move.name), tune)
-            values, info = values | new, info | figures
+            new, tuned, stats = move(move_key, core, values, tuning.get(move.name), tune)
+            values, info = values | new, info | stats
             if tuned is not None:
                 tuning[move.name] = tuned
         values = target.drawn_down(down_key, values, batch_shape_of(state.values))
@@ -56,13 +56,13 @@ class Sweep(PlainKernel):
         moves, continuous = [], []
         for name in sweep_order(target):
             is_conjugate = name not in target.non_conjugate
-            if target[name].family.states is not None:
+            if target[name].family.is_discrete:
                 moves += self.discrete_moves(name, is_conjugate)
             elif is_conjugate:
                 moves.append(ExactDraw(name))
             else:
                 continuous.append(name)
-                moves += [SpikeJumps(name)] * (target[name].natural.gate is not None)
+                moves += [SpikeJumps(name)] * target[name].family.has_spikes
         if continuous:
             exact = [move.site for move in moves if isinstance(move, ExactDraw)]
             summed = _worth_summing(target, continuous, exact)

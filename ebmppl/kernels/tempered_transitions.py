@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from ebmppl.arrays import Array, Key, tree_map
 from ebmppl.density.batch import Batch
-from ebmppl.density.families import Natural
-from ebmppl.density.path import between, broad_reference, hot_naturals
+from ebmppl.density.families.base import Natural
+from ebmppl.density.paths import between
+from ebmppl.density.references import broad_reference, hot_naturals
 from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import ChainState, Info, Kernel, PlainKernel, Tune, batch_shape_of
 from ebmppl.kernels.ladder import Ladder
 from ebmppl.kernels.metropolis import acceptance, accepted
 
 
-class State(NamedTuple):
+class TransitionsState(NamedTuple):
     cold: ChainState
     tunings: dict[str, Any]
     """The kernel's tuning on each rung between the two ends, from hot to cold."""
@@ -28,7 +29,7 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TemperedTransitions(Kernel):
+class TemperedTransitions(Kernel[TransitionsState, Batch | None]):
     """Heat a copy of the state rung by rung, cool it with the reversed kernel, and test the end.
 
     With U = log target − log reference, the log acceptance ratio is Σ Δβ · (U on the way back −
@@ -38,14 +39,18 @@ class TemperedTransitions(Kernel):
     kernel: PlainKernel
     num_temperatures: int
 
-    def init(self, target: Target, values: Values, data: Batch | None) -> State:
+    def init(self, target: Target, values: Values, data: Batch | None) -> TransitionsState:
         xp, count = target.ops.xp, self.num_temperatures - 2
         cold = self.kernel.init(target, values, data)
         tunings = tree_map(lambda x: xp.broadcast_to(x, (count, *x.shape)), cold.tuning)
         ladder = Ladder.even(self.num_temperatures, target.offset)
-        return State(cold, tunings, ladder, hot_naturals(target, data.visible if data else {}))
+        return TransitionsState(
+            cold, tunings, ladder, hot_naturals(target, data.visible if data else {})
+        )
 
-    def step(self, key: Key, target: Target, state: State, tune: Tune) -> tuple[State, Info]:
+    def step(
+        self, key: Key, target: Target, state: TransitionsState, tune: Tune
+    ) -> tuple[TransitionsState, Info]:
         ops, xp, batch_shape = target.ops, target.ops.xp, batch_shape_of(state.values)
         out_key, hot_key, back_key, accept_key, cold_key = ops.split(key, 5)
         reference, betas = broad_reference(target, state.hot), state.ladder.betas
@@ -84,7 +89,7 @@ class TemperedTransitions(Kernel):
         # The spread of a gap's work is its thermodynamic length, and equal lengths waste least.
         lengths = xp.where(xp.isfinite(work), abs(work), 0.0)
         ladder = state.ladder.adapted(lengths / (lengths + lengths.mean() + 1e-6), tune)
-        return State(cold, tunings, ladder, state.hot), info | {
+        return TransitionsState(cold, tunings, ladder, state.hot), info | {
             "beta": xp.broadcast_to(betas, (*batch_shape, len(betas))),
             "transition_rate": probability,
         }

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ebmppl.arrays import Array
-from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_sizes
-from ebmppl.models.parts import bias, bias_name, downwards, weight
+from ebmppl.models.parts import bernoulli, bias, bias_name, downwards, weight
 from ebmppl.models.rbm import RBM
-from ebmppl.ppl.guide import Guide
-from ebmppl.ppl.guides import AmortizedGuide
-from ebmppl.ppl.host import Hosted, Params
-from ebmppl.ppl.pretraining import Options, Stackable
-from ebmppl.ppl.primitives import couple, data_plate
+from ebmppl.ppl.guides.base import BoundGuide
+from ebmppl.ppl.guides.learned import AmortizedGuide
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.host.protocol import Params
+from ebmppl.ppl.language.primitives import couple, data_plate
+from ebmppl.ppl.stacking.pretraining import Options, Stackable
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class SigmoidBeliefNet(Hosted):
         object.__setattr__(self, "layer_sizes", check_sizes("layer_sizes", self.layer_sizes, 2))
 
     def __call__(self, v: Array | None = None) -> None:
-        host, top = self._host, len(self.layer_sizes) - 1
+        host, top = self.host, len(self.layer_sizes) - 1
         c = bias(host, f"c{top}", self.layer_sizes[top])
         with data_plate(host, v):
-            downwards(host, host.layer(f"h{top}", Bernoulli(), c), self.layer_sizes, v)
+            downwards(host, bernoulli(host, f"h{top}", c), self.layer_sizes, v)
 
 
 @dataclass(frozen=True)
@@ -59,33 +59,32 @@ class DBN(Hosted, Stackable):
         object.__setattr__(self, "layer_sizes", check_sizes("layer_sizes", self.layer_sizes, 3))
 
     def __call__(self, v: Array | None = None) -> None:
-        host, sizes, top = self._host, self.layer_sizes, len(self.layer_sizes) - 1
+        host, sizes, top = self.host, self.layer_sizes, len(self.layer_sizes) - 1
         with data_plate(host, v):
             upper, lower = (
-                host.layer(f"h{k}", Bernoulli(), bias(host, f"c{k}", sizes[k]))
-                for k in (top, top - 1)
+                bernoulli(host, f"h{k}", bias(host, f"c{k}", sizes[k])) for k in (top, top - 1)
             )
             couple(host, "top", lower, weight(host, "W", *sizes[-2:]), upper)
             downwards(host, lower, sizes[:-1], v)
 
-    def _learners(self) -> list[Options]:
-        return [{"model": RBM._on(self._host)(*pair)} for pair in pairwise(self.layer_sizes)]
+    def learners(self) -> list[Options]:
+        return [{"model": RBM.on(self.host)(*pair)} for pair in pairwise(self.layer_sizes)]
 
-    def _warm_start(self, learned: list[Params]) -> Params:
+    def warm_start(self, learned: list[Params]) -> Params:
         """An RBM that is wide enough starts as the one below it upside down, so the bound starts at
         that one's likelihood."""
-        level, xp = len(learned), self._host.ops.xp
+        level, xp = len(learned), self.host.ops.xp
         if not level or (spare := self.layer_sizes[level + 1] - self.layer_sizes[level - 1]) < 0:
             return {}
         W, b, c = (learned[-1][name] for name in "Wbc")
-        noise = 0.01 * self._host.ops.normal(self._host.ops.key(level), (len(c), spare), c)
+        noise = 0.01 * self.host.ops.normal(self.host.ops.key(level), (len(c), spare), c)
         return {"W": xp.concat([W.mT, noise], axis=1), "b": c, "c": xp.concat([b, 0 * noise[0]])}
 
-    def _stacked(self, learned: list[Params]) -> tuple[Params, Guide]:
+    def stacked(self, learned: list[Params]) -> tuple[Params, BoundGuide]:
         params = {"W": learned[-1]["W"], f"c{len(learned)}": learned[-1]["c"]}
         params |= {bias_name(level): rbm["b"] for level, rbm in enumerate(learned)}
         recognition = Params()
         for level, rbm in enumerate(learned[:-1], start=1):
             params[f"D{level}"] = rbm["W"].mT
             recognition |= {f"h{level}.weight": rbm["W"], f"h{level}.bias": rbm["c"]}
-        return params, AmortizedGuide._on(self._host)(self, "layerwise")._rebound(self, recognition)
+        return params, AmortizedGuide.on(self.host)(self, "layerwise").rebound(self, recognition)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ebmppl.arrays import Array
-from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_count
 from ebmppl.models import parts
-from ebmppl.ppl.host import Hosted
-from ebmppl.ppl.primitives import couple, data_plate
+from ebmppl.models.parts import bernoulli
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.language.primitives import couple, data_plate
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class BoltzmannMachine(Hosted):
         check_count("num_hidden", self.num_hidden, minimum=0)
 
     def __call__(self, v: Array | None = None) -> None:
-        host = self._host
+        host = self.host
         with data_plate(host, v):
             v = self._layer("v", "b", "L", self.num_visible, v)
             if self.num_hidden:
@@ -40,8 +40,8 @@ class BoltzmannMachine(Hosted):
                 couple(host, "vh", v, W, h)
 
     def _layer(self, site: str, bias: str, weight: str, size: int, obs: Array | None) -> Array:
-        host, xp = self._host, self._host.ops.xp
-        x = host.layer(site, Bernoulli(), host.param(bias, xp.zeros(size)), obs)
+        host, xp = self.host, self.host.ops.xp
+        x = bernoulli(host, site, host.param(bias, xp.zeros(size)), obs)
         matrix = host.param(weight, xp.zeros((size, size)))
         couple(host, site + site, x, 0.5 * (1 - xp.eye(size)) * matrix, x)
         return x

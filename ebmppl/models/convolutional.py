@@ -9,13 +9,22 @@ from itertools import pairwise
 from typing import Any
 
 from ebmppl.arrays import Array, Shape
-from ebmppl.density.families import Bernoulli, OneHot
 from ebmppl.errors import check_choice, check_count, check_positive
-from ebmppl.models.parts import VISIBLE_KINDS, bias, dictionary, site_name, units, weight
-from ebmppl.ppl.convolution import Convolution, checked_image_shape, map_shape, stencil
-from ebmppl.ppl.host import Hosted, Params
-from ebmppl.ppl.pretraining import Options, Stackable
-from ebmppl.ppl.primitives import couple, data_plate, reshape
+from ebmppl.models.parts import (
+    VISIBLE_KINDS,
+    bernoulli,
+    bias,
+    dictionary,
+    layer,
+    site_name,
+    units,
+    weight,
+)
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.host.protocol import Params
+from ebmppl.ppl.language.convolution import Convolution, checked_image_shape, map_shape, stencil
+from ebmppl.ppl.language.primitives import couple, data_plate, reshape
+from ebmppl.ppl.stacking.pretraining import Options, Stackable
 
 
 @dataclass(frozen=True)
@@ -29,9 +38,9 @@ class Filtered(Hosted):
         object.__setattr__(self, "image_shape", checked_image_shape(self.image_shape))
         check_count("num_filters", self.num_filters)
         check_count("filter_size", self.filter_size)
-        self._map_shape()
+        self.pooled_shape()
 
-    def _map_shape(self, pool_size: int = 1) -> Shape:
+    def pooled_shape(self, pool_size: int = 1) -> Shape:
         return map_shape(
             stencil(tuple(self.image_shape), self._filter_shape, self.stride, pool_size, 1)
         )
@@ -51,7 +60,7 @@ class Filtered(Hosted):
         return v.reshape((len(v), -1))
 
     def _flat(self, x: Array, ndim: int) -> Array:
-        return reshape(self._host, x, (*x.shape[:-ndim], -1))
+        return reshape(self.host, x, (*x.shape[:-ndim], -1))
 
 
 @dataclass(frozen=True)
@@ -76,28 +85,34 @@ class ConvolutionalRBM(Filtered):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._map_shape(self.pool_size)
+        self.pooled_shape(self.pool_size)
         check_choice("visible", self.visible, VISIBLE_KINDS)
 
     def __call__(self, v: Array | None = None) -> None:
-        with data_plate(self._host, v):
-            self._layer_above(self._pixels(v), "h", "", 1)
+        with data_plate(self.host, v):
+            self.declare_layer_above(self.declare_pixels(v), "h", "", 1)
 
-    def _pixels(self, v: Array | None) -> Array:
-        host, (channels, *sides) = self._host, self.image_shape
+    def declare_pixels(self, v: Array | None) -> Array:
+        host, (channels, *sides) = self.host, self.image_shape
         b = host.ops.xp.repeat(bias(host, "b", channels), math.prod(sides))
         return units(host, "v", self.visible, b, self._flat_images(v))
 
-    def _layer_above(self, below: Array, site: str, suffix: str, input_pool_size: int) -> Array:
-        host, pools = self._host, {"pool_size": self.pool_size, "input_pool_size": input_pool_size}
+    def declare_layer_above(
+        self, below: Array, site: str, suffix: str, input_pool_size: int
+    ) -> Array:
+        host, pools = self.host, {"pool_size": self.pool_size, "input_pool_size": input_pool_size}
         W = Convolution(
             weight(host, f"W{suffix}", *self._filter_shape), self.image_shape, self.stride, **pools
         )
         c = host.ops.xp.repeat(
             bias(host, f"c{suffix}", self.num_filters), math.prod(W.map_shape[1:])
         )
-        family = Bernoulli() if self.pool_size == 1 else OneHot(self.pool_size**2, allow_off=True)
-        h = self._flat(host.layer(site, family, c.reshape(W.map_shape)), len(W.map_shape))
+        logits = c.reshape(W.map_shape)
+        if self.pool_size == 1:
+            maps = bernoulli(host, site, logits)
+        else:
+            maps = layer(host, site, host.our_dist.OneHot(logits, allow_off=True))
+        h = self._flat(maps, len(W.map_shape))
         couple(host, f"under_{site}", below, W, h)
         return h
 
@@ -122,7 +137,7 @@ class ConvolutionalDBN(Hosted, Stackable):
         if not self.layers or not all(isinstance(x, ConvolutionalRBM) for x in self.layers):
             raise TypeError(f"layers must be a list of ConvolutionalRBMs, not {self.layers!r:.80}.")
         for level, (lower, upper) in enumerate(pairwise(self.layers), start=1):
-            pools = lower._map_shape(lower.pool_size)[:3]
+            pools = lower.pooled_shape(lower.pool_size)[:3]
             if upper.image_shape != pools or upper.visible != "bernoulli":
                 raise ValueError(
                     f"The layers don't chain: layer {level} gives binary images of shape {pools}, "
@@ -130,18 +145,18 @@ class ConvolutionalDBN(Hosted, Stackable):
                 )
 
     def __call__(self, v: Array | None = None) -> None:
-        with data_plate(self._host, v):
-            x, pool_size = self.layers[0]._pixels(v), 1
+        with data_plate(self.host, v):
+            x, pool_size = self.layers[0].declare_pixels(v), 1
             for level, rbm in enumerate(self.layers, start=1):
                 x, pool_size = (
-                    rbm._layer_above(x, site_name(level), str(level), pool_size),
+                    rbm.declare_layer_above(x, site_name(level), str(level), pool_size),
                     rbm.pool_size,
                 )
 
-    def _learners(self) -> list[Options]:
+    def learners(self) -> list[Options]:
         return [{"model": rbm} for rbm in self.layers]
 
-    def _stacked(self, learned: list[Params]) -> tuple[Params, None]:
+    def stacked(self, learned: list[Params]) -> tuple[Params, None]:
         own = {f"{name}{k}": rbm[name] for k, rbm in enumerate(learned, start=1) for name in "Wc"}
         return {"b": learned[0]["b"], **own}, None
 
@@ -168,8 +183,8 @@ class ConvolutionalSparseCoding(Filtered):
 
     def __call__(self, v: Array | None = None) -> None:
         host, atoms = (
-            self._host,
-            dictionary(self._host, self.num_filters, math.prod(self._filter_shape[1:])),
+            self.host,
+            dictionary(self.host, self.num_filters, math.prod(self._filter_shape[1:])),
         )
         D = Convolution(atoms, self.image_shape, self.stride, filter_size=self.filter_size)
         prior = host.dist.Laplace(0.0, self.prior_scale * host.ops.xp.ones(D.map_shape))

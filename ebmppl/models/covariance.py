@@ -8,11 +8,10 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from ebmppl.arrays import Array
-from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_count
-from ebmppl.models.parts import bias, positive, weight
-from ebmppl.ppl.host import Hosted
-from ebmppl.ppl.primitives import couple, data_plate
+from ebmppl.models.parts import bernoulli, bias, positive, weight
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.language.primitives import couple, data_plate
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class _MeanAndCovariance(Hosted, ABC):
         check_count("num_mean", self.num_mean, minimum=0)
 
     def __call__(self, v: Array | None = None) -> None:
-        host, size, count = self._host, self.num_visible, self.num_covariance
+        host, size, count = self.host, self.num_visible, self.num_covariance
         b, scale = bias(host, "b", size), positive(host, "scale", np.full(size, 2.0))
         C = weight(host, "C", size, count * self.pool_size, scale=(count * self.pool_size) ** -0.5)
         P = positive(host, "P", np.repeat(np.eye(count), self.pool_size, axis=0) + 0.01 / count)
@@ -37,7 +36,7 @@ class _MeanAndCovariance(Hosted, ABC):
             v = host.sample("v", host.dist.Normal(b, scale).to_event(1), obs=v)
             couple(host, "vg", (host.ops.asarray(v, C) @ C) ** 2, -P / 2, self._covariance_units())
             if self.num_mean:
-                h = host.layer("h", Bernoulli(), bias(host, "c", self.num_mean))
+                h = bernoulli(host, "h", bias(host, "c", self.num_mean))
                 couple(host, "vh", v, weight(host, "W", size, self.num_mean), h)
 
     @abstractmethod
@@ -63,7 +62,7 @@ class MeanCovarianceRBM(_MeanAndCovariance):
     """
 
     def _covariance_units(self) -> Array:
-        return self._host.layer("g", Bernoulli(), bias(self._host, "d", self.num_covariance))
+        return bernoulli(self.host, "g", bias(self.host, "d", self.num_covariance))
 
 
 @dataclass(frozen=True)
@@ -81,5 +80,5 @@ class MeanProductOfT(_MeanAndCovariance):
     """
 
     def _covariance_units(self) -> Array:
-        concentration = positive(self._host, "concentration", np.ones(self.num_covariance))
-        return self._host.sample("g", self._host.dist.Gamma(concentration, 1.0).to_event(1))
+        concentration = positive(self.host, "concentration", np.ones(self.num_covariance))
+        return self.host.sample("g", self.host.dist.Gamma(concentration, 1.0).to_event(1))

@@ -7,14 +7,14 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 
 from ebmppl.arrays import Array
-from ebmppl.density.families import OneHot
 from ebmppl.errors import check_choice, check_count, check_sizes
 from ebmppl.models.parts import VISIBLE_KINDS, bias, bias_name, site_name, units, weight
-from ebmppl.ppl.contrastive_losses import ContrastiveDivergence
-from ebmppl.ppl.host import Host, Hosted, Params
-from ebmppl.ppl.pretraining import Options, Stackable
-from ebmppl.ppl.primitives import couple, data_plate
-from ebmppl.ppl.sweep_samplers import BlockGibbs
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.host.protocol import Host, Params
+from ebmppl.ppl.language.primitives import couple, data_plate
+from ebmppl.ppl.sampling.sweeps import BlockGibbs
+from ebmppl.ppl.stacking.pretraining import Options, Stackable
+from ebmppl.ppl.training.contrastive import ContrastiveDivergence
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class DBM(Hosted, Stackable):
         check_count("num_labels", self.num_labels, minimum=0)
 
     def __call__(self, v: Array | None = None, y: Array | None = None) -> None:
-        host, sizes = self._host, self.layer_sizes
+        host, sizes = self.host, self.layer_sizes
         if y is not None and not self.num_labels:
             raise ValueError("The DBM got labels, but has no label layer. Give it num_labels.")
         with data_plate(host, v, y):
@@ -62,30 +62,30 @@ class DBM(Hosted, Stackable):
                 )
                 below = h
             if self.num_labels:
-                y = host.layer("y", OneHot(self.num_labels), bias(host, "d", self.num_labels), y)
+                y = host.sample("y", host.our_dist.OneHot(bias(host, "d", self.num_labels)), y)
                 couple(host, "yh", y, weight(host, "U", self.num_labels, sizes[-1]), below)
 
-    def _learners(self) -> list[Options]:
+    def learners(self) -> list[Options]:
         """An inner layer has two neighbours in the DBM, and one in an RBM.
 
         So the bottom RBM has two tied copies of its visible layer, the top one of its hidden layer,
         and those between are halved afterwards.
         """
-        host, pairs = self._host, list(pairwise(self.layer_sizes))
+        host, pairs = self.host, list(pairwise(self.layer_sizes))
         if len(pairs) == 1:
             return [{"model": _TiedRBM(host, pairs[0], self.visible)}]
         bottom = _TiedRBM(host, pairs[0], self.visible, visible_copies=2)
         # Persistent chains would find that the copies needn't agree, and spend the weights on that.
-        short_chains = ContrastiveDivergence._on(host)(BlockGibbs._on(host)(bottom))
+        short_chains = ContrastiveDivergence.on(host)(BlockGibbs.on(host)(bottom))
         upper = [
             *(_TiedRBM(host, pair) for pair in pairs[1:-1]),
             _TiedRBM(host, pairs[-1], hidden_copies=2),
         ]
         return [{"model": bottom, "objective": short_chains}, *({"model": rbm} for rbm in upper)]
 
-    def _stacked(self, learned: list[Params]) -> tuple[Params, None]:
+    def stacked(self, learned: list[Params]) -> tuple[Params, None]:
         """Each inner layer's field is then the mean of those that its two RBMs gave it."""
-        top, xp = len(learned), self._host.ops.xp
+        top, xp = len(learned), self.host.ops.xp
         params = {"b": learned[0]["b"], f"c{top}": learned[-1]["c"]}
         for k, rbm in enumerate(learned, start=1):
             params[f"W{k}"] = rbm["W"] / 2 if 1 < k < top else rbm["W"]

@@ -10,10 +10,10 @@ from ebmppl.errors import check_choice, check_count, check_positive
 from ebmppl.models.parts import VISIBLE_KINDS, bias, dictionary, weight
 from ebmppl.posteriors.base import Weights
 from ebmppl.posteriors.networks import MLP
-from ebmppl.ppl.guides import network_of
-from ebmppl.ppl.host import Hosted
-from ebmppl.ppl.primitives import data_plate
-from ebmppl.ppl.reprs import ShownAsCalled
+from ebmppl.ppl.guides.learned import network_of
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.host.reprs import ShownAsCalled
+from ebmppl.ppl.language.primitives import data_plate
 
 _FLAT_SCALE = 1000.0
 
@@ -48,7 +48,7 @@ class Decoder(Hosted):
             check_positive("l1", self.l1)
 
     def __call__(self, v: Array | None = None) -> None:
-        host, shape = self._host, (self.num_hidden, self.num_visible)
+        host, shape = self.host, (self.num_hidden, self.num_visible)
         ones, b = host.ops.xp.ones(self.num_hidden), bias(host, "b", self.num_visible)
         if self.l1:
             D, prior = dictionary(host, *shape), host.dist.Laplace(0.0, ones / self.l1)
@@ -77,14 +77,14 @@ class Classifier(ShownAsCalled, Hosted):
     """
 
     def __init__(self, network: Any) -> None:
-        self._network, self._start = network_of(self._host, network), Weights()
+        self._network, self._start = network_of(self.host, network), Weights()
         if isinstance(self._network, MLP):
             raise TypeError(
                 "Classifier needs a network with its own sizes, such as ebm.unroll gives."
             )
 
     def __call__(self, x: Array, y: Array | None = None) -> None:
-        host = self._host
+        host = self.host
         start = self._start or self._network.init(host.ops.key(0), [x], 0)
         if all(map(host.ops.is_concrete, start.values())):
             self._start = start

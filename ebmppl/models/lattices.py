@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import Array, Shape
-from ebmppl.density.families import Family, OneHot, Spin
+from ebmppl.density.families import Family
+from ebmppl.density.families.one_hot import OneHot
+from ebmppl.density.families.spin import Spin
 from ebmppl.errors import check_count
-from ebmppl.ppl.data import as_numpy
-from ebmppl.ppl.edge_list import EdgeList, checked_edges
-from ebmppl.ppl.host import Hosted, default_float
-from ebmppl.ppl.primitives import couple, data_plate, reshape
-from ebmppl.ppl.reprs import ShownAsCalled
+from ebmppl.models.parts import layer
+from ebmppl.ppl.data.conversion import as_numpy
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.host.protocol import default_float
+from ebmppl.ppl.host.reprs import ShownAsCalled
+from ebmppl.ppl.language.edge_list import EdgeList, checked_edges
+from ebmppl.ppl.language.primitives import couple, data_plate, reshape
 
 
 class _Field(ShownAsCalled, Hosted):
@@ -31,26 +35,26 @@ class _Field(ShownAsCalled, Hosted):
                 f"the size of shape={self.shape}."
             )
         size = family.group_size
-        self._family, self._site_shape = family, (*self.shape, *[size] * isinstance(family, OneHot))
+        self._family, self._site_shape = family, (*self.shape, *[size] * family.event_dim)
         self._units = (size * self.edges[:, None] + np.arange(size)[:, None]).reshape(-1, 2)
         self._coupling = _broadcast("coupling", coupling, (len(self.edges),))
         is_zero = logits is None and coupling is not None
         self._logits = _broadcast("field", 0.0 if is_zero else logits, self._site_shape)
 
     def __call__(self, s: Array | None = None) -> None:
-        host, size = self._host, self._family.group_size
+        host, size = self.host, self._family.group_size
         J = self._fixed_or_param("J", self._coupling, (len(self.edges),))
         b = self._fixed_or_param("b", self._logits, self._site_shape)
         weights = host.ops.xp.broadcast_to(J[:, None], (len(J), size)).reshape((-1,))
         with data_plate(host, s):
-            s = host.layer("s", self._family, b, obs=s)
+            s = layer(host, "s", getattr(host.our_dist, self._family.name)(b), obs=s)
             flat = reshape(host, s, (*s.shape[: s.ndim - b.ndim], -1))
             couple(host, "ss", flat, EdgeList(self._units, weights), flat)
 
     def _fixed_or_param(self, name: str, value: np.ndarray | None, shape: Shape) -> Array:
         if value is None:
-            return self._host.param(name, self._host.ops.xp.zeros(shape))
-        return self._host.ops.asarray(value, default_float(self._host))
+            return self.host.param(name, self.host.ops.xp.zeros(shape))
+        return self.host.ops.asarray(value, default_float(self.host))
 
 
 class Ising(_Field):

@@ -9,8 +9,8 @@ from typing import Any
 from ebmppl.arrays import Array
 from ebmppl.errors import check_count
 from ebmppl.models.parts import weight
-from ebmppl.ppl.host import Hosted
-from ebmppl.ppl.primitives import data_plate
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.language.primitives import data_plate
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class _FactorModel(Hosted, ABC):
         check_count("num_factors", self.num_factors)
 
     def __call__(self, v: Array | None = None) -> None:
-        host, xp = self._host, self._host.ops.xp
+        host, xp = self.host, self.host.ops.xp
         D = weight(host, "D", self.num_factors, self.num_visible, scale=0.1)
         b = host.param("b", xp.zeros(self.num_visible))
         noise = self._noise_scale()
@@ -32,14 +32,14 @@ class _FactorModel(Hosted, ABC):
             host.sample("v", host.our_dist.LinearNormal(h, D, noise, b), obs=v)
 
     def _prior(self, ones: Array) -> Any:
-        return self._host.dist.Normal(0.0, ones)
+        return self.host.dist.Normal(0.0, ones)
 
     @abstractmethod
     def _noise_scale(self) -> Array: ...
 
     def _scale_param(self, shape: tuple[int, ...], floor: float) -> Array:
-        above = self._host.dist.constraints.greater_than(floor)
-        return self._host.param("noise_scale", self._host.ops.xp.ones(shape), above)
+        above = self.host.dist.constraints.greater_than(floor)
+        return self.host.param("noise_scale", self.host.ops.xp.ones(shape), above)
 
 
 class ProbabilisticPCA(_FactorModel):
@@ -79,7 +79,7 @@ class ICA(_FactorModel):
     """
 
     def _prior(self, ones: Array) -> Any:
-        return self._host.dist.Laplace(0.0, ones)
+        return self.host.dist.Laplace(0.0, ones)
 
     def _noise_scale(self) -> Array:
         return self._scale_param((), 0.01)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ebmppl.arrays import Array, Key
-from ebmppl.density.families import Bernoulli
-from ebmppl.ppl.distributions import unit_rows
-from ebmppl.ppl.host import Host, default_float
+from ebmppl.ppl.host.protocol import Host, default_float
+from ebmppl.ppl.language.distributions import unit_rows
 
 VISIBLE_KINDS = ["bernoulli", "normal"]
 
@@ -37,10 +36,19 @@ def dictionary(host: Host, *shape: int) -> Array:
     return host.param("D", random_atoms, host.our_dist.unit_norm)
 
 
+def layer(host: Host, name: str, distribution: Any, obs: Array | None = None) -> Array:
+    """A sample statement that takes every axis of the distribution's batch into its event."""
+    return host.sample(name, distribution.to_event(len(distribution.batch_shape)), obs)
+
+
+def bernoulli(host: Host, name: str, logits: Array, obs: Array | None = None) -> Array:
+    return layer(host, name, host.dist.Bernoulli(logits=logits), obs)
+
+
 def units(host: Host, name: str, kind: str, b: Array, obs: Array | None = None) -> Array:
     """A Bernoulli layer, or a Normal one of scale 1."""
     if kind == "bernoulli":
-        return host.layer(name, Bernoulli(), b, obs)
+        return bernoulli(host, name, b, obs)
     return host.sample(name, host.dist.Normal(b, 1.0).to_event(1), obs)
 
 

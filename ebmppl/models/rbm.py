@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmppl.arrays import Array
-from ebmppl.density.families import Bernoulli
 from ebmppl.errors import check_count
-from ebmppl.models.parts import bias, positive, weight
-from ebmppl.ppl.host import Hosted
-from ebmppl.ppl.primitives import couple, data_plate
+from ebmppl.models.parts import bernoulli, bias, positive, weight
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.language.primitives import couple, data_plate
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,12 @@ class RBM(Hosted):
         check_count("num_hidden", self.num_hidden)
 
     def __call__(self, v: Array | None = None) -> None:
-        host = self._host
+        host = self.host
         W = weight(host, "W", self.num_visible, self.num_hidden)
         b, c = bias(host, "b", self.num_visible), bias(host, "c", self.num_hidden)
         with data_plate(host, v):
-            v = host.layer("v", Bernoulli(), b, obs=v)
-            h = host.layer("h", Bernoulli(), c)
+            v = bernoulli(host, "v", b, obs=v)
+            h = bernoulli(host, "h", c)
             couple(host, "vh", v, W, h)
 
 
@@ -61,11 +60,11 @@ class GaussianRBM(Hosted):
         check_count("num_hidden", self.num_hidden)
 
     def __call__(self, v: Array | None = None) -> None:
-        host = self._host
+        host = self.host
         W = weight(host, "W", self.num_visible, self.num_hidden)
         b, c = bias(host, "b", self.num_visible), bias(host, "c", self.num_hidden)
         scale = positive(host, "scale", np.ones(self.num_visible))
         with data_plate(host, v):
             v = host.sample("v", host.dist.Normal(b, scale).to_event(1), obs=v)
-            h = host.layer("h", Bernoulli(), c)
+            h = bernoulli(host, "h", c)
             couple(host, "vh", v, W / scale[:, None], h)

@@ -9,8 +9,8 @@ from typing import Any
 from ebmppl.arrays import Array
 from ebmppl.errors import check_choice, check_count, check_fraction, check_positive
 from ebmppl.models.parts import dictionary
-from ebmppl.ppl.host import Hosted
-from ebmppl.ppl.primitives import data_plate
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.language.primitives import data_plate
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,16 @@ class SparseCoding(Hosted):
             )
 
     def __call__(self, v: Array | None = None) -> None:
-        host = self._host
+        host = self.host
         D = dictionary(host, self.num_atoms, self.num_visible)
         with data_plate(host, v):
             h = host.sample("h", self._prior(self.prior_scale * host.ops.xp.ones(self.num_atoms)))
             host.sample("v", host.our_dist.LinearNormal(h, D, self.noise_scale), obs=v)
 
     def _prior(self, scale: Array) -> Any:
-        dist = self._host.dist
+        dist = self.host.dist
         if self.prior == "group":
-            return self._host.our_dist.GroupLaplace(scale, self.group_size)
+            return self.host.our_dist.GroupLaplace(scale, self.group_size)
         if self.prior == "student_t":
             return dist.StudentT(float(self.df), 0.0, scale).to_event(1)
         if self.prior == "nonnegative":
@@ -96,7 +96,7 @@ class SpikeSlabSparseCoding(Hosted):
             raise ValueError("spike_rate must be below 1. For Normal codes, use ProbabilisticPCA.")
 
     def __call__(self, v: Array | None = None) -> None:
-        host, xp, positive = self._host, self._host.ops.xp, self._host.dist.constraints.positive
+        host, xp, positive = self.host, self.host.ops.xp, self.host.dist.constraints.positive
         ones, logit = xp.ones(self.num_atoms), math.log(self.spike_rate / (1 - self.spike_rate))
         D = dictionary(host, self.num_atoms, self.num_visible)
         b = host.param("b", xp.zeros(self.num_visible))

@@ -15,9 +15,9 @@ from ebmppl.arrays import Array
 from ebmppl.errors import check_count
 from ebmppl.models.convolutional import Filtered
 from ebmppl.models.parts import bias, positive, weight
-from ebmppl.ppl.convolution import Convolution
-from ebmppl.ppl.host import Hosted
-from ebmppl.ppl.primitives import couple, data_plate, spike, square, transpose
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.language.convolution import Convolution
+from ebmppl.ppl.language.primitives import couple, data_plate, spike, square, transpose
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class SpikeSlabRBM(Hosted):
             check_count(name, getattr(self, name))
 
     def __call__(self, v: Array | None = None) -> None:
-        host, size, pool = self._host, self.num_visible, self.pool_size
+        host, size, pool = self.host, self.num_visible, self.pool_size
         # In the plain form the likelihood is flat to third order around W = 0.
         W = weight(host, "W", size, self.num_hidden * pool, scale=0.01 if self.mu else 0.1)
         b, c = bias(host, "b", size), bias(host, "c", self.num_hidden)
@@ -96,8 +96,8 @@ class ConvolutionalSpikeSlabRBM(Filtered):
             )
 
     def __call__(self, v: Array | None = None) -> None:
-        host, xp, (channels, *sides) = self._host, self._host.ops.xp, self.image_shape
-        W, places = weight(host, "W", *self._filter_shape), self._map_shape()[1:]
+        host, xp, (channels, *sides) = self.host, self.host.ops.xp, self.image_shape
+        W, places = weight(host, "W", *self._filter_shape), self.pooled_shape()[1:]
         overlap = self.num_filters * (self.filter_size / self.stride) ** 2
         phi = positive(host, "phi", np.full(self._filter_shape, 1 / overlap))
         Phi = phi + abs(W) * abs(W).sum((1, 2, 3))[:, None, None, None]

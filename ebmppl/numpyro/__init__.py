@@ -7,68 +7,41 @@ except ModuleNotFoundError as error:
         f'ebmppl.numpyro needs {error.name}. In a clone of ebmppl, run: pip install ".[numpyro]"'
     ) from error
 
-from ebmppl.numpyro import models
-from ebmppl.numpyro.distributions import (
-    GroupLaplace,
-    LinearBernoulli,
-    LinearNormal,
-    OneHot,
-    SpikeAndSlab,
-    Spin,
-    unit_norm,
-)
-from ebmppl.numpyro.guides import (
-    AmortizedGuide,
-    AutoencoderGuide,
-    LinearProbe,
-    LISTAGuide,
-    MAPGuide,
-    MeanFieldGuide,
-    PSDGuide,
-)
+from ebmppl.numpyro import models as models
+from ebmppl.numpyro.constraints import unit_norm as unit_norm
+from ebmppl.numpyro.distributions import GroupLaplace as GroupLaplace
+from ebmppl.numpyro.distributions import LinearBernoulli as LinearBernoulli
+from ebmppl.numpyro.distributions import LinearNormal as LinearNormal
+from ebmppl.numpyro.distributions import OneHot as OneHot
+from ebmppl.numpyro.distributions import SpikeAndSlab as SpikeAndSlab
+from ebmppl.numpyro.distributions import Spin as Spin
 from ebmppl.numpyro.host import HOST as _HOST
-from ebmppl.numpyro.kernels import (
-    BlockGibbs,
-    CustomKernel,
-    DenoisingChain,
-    DiscreteLangevin,
-    Exchange,
-    FastWeights,
-    GibbsWithGradients,
-    Herding,
-    ParallelTempering,
-    TemperedTransitions,
-)
-from ebmppl.numpyro.objectives import (
-    ContrastiveDivergence,
-    DenoisingScoreMatching,
-    ExactLikelihood,
-    FastPersistentCD,
-    NoiseContrastive,
-    PersistentCD,
-    PseudoLikelihood,
-    RatioMatching,
-    ScoreMatching,
-    WakeSleep,
-)
-from ebmppl.posteriors.networks import MLP
-from ebmppl.ppl import binarize as _binarize
-from ebmppl.ppl import binding as _binding
-from ebmppl.ppl import codes as _codes
-from ebmppl.ppl import explain as _explain
-from ebmppl.ppl import fit as _fit
-from ebmppl.ppl import freezing as _freezing
-from ebmppl.ppl import imputing as _imputing
-from ebmppl.ppl import normalizing as _normalizing
-from ebmppl.ppl import pretraining as _pretraining
-from ebmppl.ppl import primitives as _primitives
-from ebmppl.ppl import run_chains as _run_chains
-from ebmppl.ppl import saving as _saving
-from ebmppl.ppl import scoring as _scoring
-from ebmppl.ppl import unrolling as _unrolling
-from ebmppl.ppl.convolution import Convolution
-from ebmppl.ppl.edge_list import EdgeList
-from ebmppl.ppl.host import bind as _bind
+from ebmppl.numpyro.host import OnNumPyro as _Hosted
+from ebmppl.numpyro.mcmc import NumPyroKernel as _Kernel
+from ebmppl.numpyro.svi import NumPyroObjective as _Objective
+from ebmppl.posteriors.networks import MLP as MLP
+from ebmppl.ppl.evaluation import codes as _codes
+from ebmppl.ppl.evaluation import imputing as _imputing
+from ebmppl.ppl.evaluation import scoring as _scoring
+from ebmppl.ppl.guides import iterative, learned
+from ebmppl.ppl.host.hosted import bind as _bind
+from ebmppl.ppl.host.hosted import public_names as _public_names
+from ebmppl.ppl.language import binarize as _binarize
+from ebmppl.ppl.language import binding as _binding
+from ebmppl.ppl.language import explain as _explain
+from ebmppl.ppl.language import freezing as _freezing
+from ebmppl.ppl.language import normalizing as _normalizing
+from ebmppl.ppl.language import primitives as _primitives
+from ebmppl.ppl.language import saving as _saving
+from ebmppl.ppl.language.convolution import Convolution as Convolution
+from ebmppl.ppl.language.edge_list import EdgeList as EdgeList
+from ebmppl.ppl.sampling import denoising_chain, exchange, non_invariant, sweeps, tempering
+from ebmppl.ppl.sampling import run_chains as _run_chains
+from ebmppl.ppl.stacking import pretraining as _pretraining
+from ebmppl.ppl.stacking import probe
+from ebmppl.ppl.stacking import unrolling as _unrolling
+from ebmppl.ppl.training import chain_free, contrastive, objectives
+from ebmppl.ppl.training import fit as _fit
 
 couple = _bind(_HOST, _primitives.couple)
 data_plate = _bind(_HOST, _primitives.data_plate)
@@ -96,71 +69,41 @@ log_likelihood = _bind(_HOST, _scoring.log_likelihood)
 save = _bind(_HOST, _saving.save)
 load = _bind(_HOST, _saving.load)
 
-__all__ = [
-    "MLP",
-    "AmortizedGuide",
-    "AutoencoderGuide",
-    "BlockGibbs",
-    "ContrastiveDivergence",
-    "Convolution",
-    "CustomKernel",
-    "DenoisingChain",
-    "DenoisingScoreMatching",
-    "DiscreteLangevin",
-    "EdgeList",
-    "ExactLikelihood",
-    "Exchange",
-    "FastPersistentCD",
-    "FastWeights",
-    "GibbsWithGradients",
-    "GroupLaplace",
-    "Herding",
-    "LISTAGuide",
-    "LinearBernoulli",
-    "LinearNormal",
-    "LinearProbe",
-    "MAPGuide",
-    "MeanFieldGuide",
-    "NoiseContrastive",
-    "OneHot",
-    "PSDGuide",
-    "ParallelTempering",
-    "PersistentCD",
-    "PseudoLikelihood",
-    "RatioMatching",
-    "ScoreMatching",
-    "SpikeAndSlab",
-    "Spin",
-    "TemperedTransitions",
-    "WakeSleep",
-    "amortization_gap",
-    "binarize",
-    "clamp",
-    "couple",
-    "data_plate",
-    "decode",
-    "encode",
-    "explain",
-    "fit",
-    "free_energy",
-    "freeze",
-    "impute",
-    "load",
-    "log_likelihood",
-    "log_partition",
-    "models",
-    "normalized",
-    "pretrain",
-    "reshape",
-    "run_chains",
-    "save",
-    "spike",
-    "square",
-    "transpose",
-    "unit_norm",
-    "unroll",
-    "with_params",
-]
+
+# fmt: off
+class BlockGibbs(sweeps.BlockGibbs, _Kernel): ...
+class GibbsWithGradients(sweeps.GibbsWithGradients, _Kernel): ...
+class DiscreteLangevin(sweeps.DiscreteLangevin, _Kernel): ...
+class CustomKernel(sweeps.CustomKernel, _Kernel): ...
+class ParallelTempering(tempering.ParallelTempering, _Kernel): ...
+class TemperedTransitions(tempering.TemperedTransitions, _Kernel): ...
+class FastWeights(non_invariant.FastWeights, _Kernel): ...
+class Herding(non_invariant.Herding, _Kernel): ...
+class DenoisingChain(denoising_chain.DenoisingChain, _Kernel): ...
+class Exchange(exchange.Exchange, _Kernel): ...
+
+class ExactLikelihood(objectives.ExactLikelihood, _Objective): ...
+class WakeSleep(objectives.WakeSleep, _Objective): ...
+class ContrastiveDivergence(contrastive.ContrastiveDivergence, _Objective): ...
+class PersistentCD(contrastive.PersistentCD, _Objective): ...
+class FastPersistentCD(contrastive.FastPersistentCD, _Objective): ...
+class PseudoLikelihood(chain_free.PseudoLikelihood, _Objective): ...
+class RatioMatching(chain_free.RatioMatching, _Objective): ...
+class ScoreMatching(chain_free.ScoreMatching, _Objective): ...
+class DenoisingScoreMatching(chain_free.DenoisingScoreMatching, _Objective): ...
+class NoiseContrastive(chain_free.NoiseContrastive, _Objective): ...
+
+class MAPGuide(iterative.MAPGuide, _Hosted): ...
+class MeanFieldGuide(iterative.MeanFieldGuide, _Hosted): ...
+class PSDGuide(learned.PSDGuide, _Hosted): ...
+class LISTAGuide(learned.LISTAGuide, _Hosted): ...
+class AmortizedGuide(learned.AmortizedGuide, _Hosted): ...
+class AutoencoderGuide(learned.AutoencoderGuide, _Hosted): ...
+class LinearProbe(probe.LinearProbe, _Hosted): ...
+# fmt: on
+
+
+__all__ = _public_names(globals(), "models")
 
 
 def __dir__() -> list[str]:

@@ -1,33 +1,18 @@
-"""Layer distributions that NumPyro lacks."""
+"""The distributions that ebmppl adds to NumPyro."""
 
 from __future__ import annotations
 
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
 from ebmppl.arrays import Array, Key, Shape, jax_backend
-from ebmppl.density import families
-from ebmppl.numpyro.directed import (
-    GroupLaplace,
-    LinearBernoulli,
-    LinearNormal,
-    SpikeAndSlab,
-    unit_norm,
-)
-from ebmppl.numpyro.supports import InFamily
-from ebmppl.ppl import distributions
-
-__all__ = [
-    "GroupLaplace",
-    "LinearBernoulli",
-    "LinearNormal",
-    "OneHot",
-    "SpikeAndSlab",
-    "Spin",
-    "unit_norm",
-]
+from ebmppl.density.families import spin
+from ebmppl.numpyro.constraints import InFamily
+from ebmppl.numpyro.constraints import unit_norm as unit_norm
+from ebmppl.ppl.language import distributions as shared
 
 
 class _Discrete(Distribution):
@@ -42,17 +27,17 @@ class _Discrete(Distribution):
         return self._log_prob(value)
 
 
-class Spin(distributions.Spin, _Discrete):
-    __doc__ = distributions.Spin.__doc__
+class Spin(shared.Spin, _Discrete):
+    __doc__ = shared.Spin.__doc__
     arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.real}
-    support = InFamily(families.Spin())
+    support = InFamily(spin.Spin())
 
     def __init__(self, logits: Array, *, validate_args: bool | None = None) -> None:
         super().__init__(*self._set(logits), validate_args=validate_args)
 
 
-class OneHot(distributions.OneHot, _Discrete):
-    __doc__ = distributions.OneHot.__doc__
+class OneHot(shared.OneHot, _Discrete):
+    __doc__ = shared.OneHot.__doc__
     arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.real_vector}
     pytree_aux_fields = ("family",)
 
@@ -64,3 +49,88 @@ class OneHot(distributions.OneHot, _Discrete):
     @constraints.dependent_property(is_discrete=True, event_dim=1)
     def support(self) -> constraints.Constraint:
         return InFamily(self.family)
+
+
+class AsGiven(Distribution):
+    """A distribution that keeps its arguments as they were given, whatever its batch shape."""
+
+    _ops = jax_backend
+
+    def __init__(self, batch_shape: Shape, event_shape: Shape, validate_args: bool | None) -> None:
+        super().__init__(batch_shape, event_shape, validate_args=validate_args)
+
+    def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
+        return self._draw(jax_backend.key(key), self.shape(sample_shape))
+
+    @validate_sample
+    def log_prob(self, value: Array) -> Array:
+        return self._log_prob(jnp.asarray(value))
+
+
+class SpikeAndSlab(shared.SpikeAndSlab, AsGiven):
+    __doc__ = shared.SpikeAndSlab.__doc__
+    arg_constraints: ClassVar[dict[str, Any]] = {
+        "logits": constraints.real,
+        "loc": constraints.real,
+        "scale": constraints.positive,
+    }
+    pytree_aux_fields = ("family",)
+
+    def __init__(
+        self,
+        logits: Array,
+        loc: Array,
+        scale: Array,
+        pool_size: int = 1,
+        *,
+        validate_args: bool | None = None,
+    ) -> None:
+        AsGiven.__init__(self, *self._set(logits, loc, scale, pool_size), validate_args)
+
+    @constraints.dependent_property(is_discrete=False)
+    def support(self) -> constraints.Constraint:
+        return InFamily(self.family)
+
+
+class GroupLaplace(shared.GroupLaplace, AsGiven):
+    __doc__ = shared.GroupLaplace.__doc__
+    arg_constraints: ClassVar[dict[str, Any]] = {"scale": constraints.positive}
+    pytree_aux_fields = ("group_size",)
+    support = constraints.real_vector
+    reparametrized_params: ClassVar[list[str]] = ["scale"]
+
+    def __init__(self, scale: Array, group_size: int, *, validate_args: bool | None = None) -> None:
+        AsGiven.__init__(self, *self._set(scale, group_size), validate_args)
+
+
+class LinearNormal(shared.LinearNormal, AsGiven):
+    __doc__ = shared.LinearNormal.__doc__
+    arg_constraints: ClassVar[dict[str, Any]] = {"scale": constraints.positive}
+    pytree_data_fields = ("codes", "weight", "bias", "scale")
+    pytree_aux_fields = ("pattern",)
+    support = constraints.real_vector
+    reparametrized_params: ClassVar[list[str]] = ["scale"]
+
+    def __init__(
+        self,
+        codes: Array,
+        dictionary: Array,
+        scale: Array,
+        bias: Array = 0.0,
+        *,
+        validate_args: bool | None = None,
+    ) -> None:
+        AsGiven.__init__(self, *self._set(codes, dictionary, scale, bias), validate_args)
+
+
+class LinearBernoulli(shared.LinearBernoulli, AsGiven):
+    __doc__ = shared.LinearBernoulli.__doc__
+    arg_constraints: ClassVar[dict[str, Any]] = {"bias": constraints.real}
+    pytree_data_fields = ("codes", "weight", "bias")
+    pytree_aux_fields = ("pattern",)
+    support = constraints.independent(constraints.boolean, 1)
+
+    def __init__(
+        self, codes: Array, weight: Array, bias: Array = 0.0, *, validate_args: bool | None = None
+    ) -> None:
+        AsGiven.__init__(self, *self._set_predictor(codes, weight, bias), validate_args)

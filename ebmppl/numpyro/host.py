@@ -12,17 +12,19 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.ops.provenance import eval_provenance
-from numpyro.primitives import _PYRO_STACK, Messenger
+from numpyro.primitives import Messenger
 
 from ebmppl.arrays import Array, Backend, Key, Shape, jax_backend
-from ebmppl.density.families import Bernoulli, Family
+from ebmppl.internals import of_numpyro
 from ebmppl.numpyro import distributions, messages, networks
 from ebmppl.numpyro.optimizers import NumPyroOptimizer
 from ebmppl.posteriors.networks import Network
 from ebmppl.posteriors.stages import Unrolled
-from ebmppl.ppl.codecs import Index
-from ebmppl.ppl.columns import LabelledParams
-from ebmppl.ppl.host import UNTRACEABLE, Description, Hook, Host, Message, Optimizer
+from ebmppl.ppl.data.columns import LabelledParams
+from ebmppl.ppl.host.codecs import Index
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.host.protocol import Hook, Host, Message, Optimizer, UntraceableError
+from ebmppl.ppl.host.site_info import SiteInfo
 
 
 class _Intercept(Messenger):
@@ -53,10 +55,6 @@ class NumPyroHost:
 
     def sample(self, name: str, distribution: Any, obs: Array | None = None) -> Array:
         return numpyro.sample(name, distribution, obs=obs)
-
-    def layer(self, name: str, family: Family, logits: Array, obs: Array | None = None) -> Array:
-        units = messages.distribution(family, logits)
-        return numpyro.sample(name, units.to_event(len(units.batch_shape)), obs=obs)
 
     def plate(self, name: str, size: int) -> AbstractContextManager[Any]:
         return numpyro.plate(name, size)
@@ -92,22 +90,22 @@ class NumPyroHost:
         return numpyro.handlers.seed(rng_seed=seed)
 
     def is_site(self, message: Message) -> bool:
-        return "_intervener_id" not in message  # `do` leaves behind a copy that nothing uses
+        return not of_numpyro.is_left_by_do(message)
 
-    def describe(self, message: Message, earlier: Mapping[str, Message]) -> Description:
-        return messages.describe(message, earlier)
+    def describe(self, message: Message, earlier: Mapping[str, Message]) -> SiteInfo:
+        return messages.REGISTRY.describe(message, earlier)
 
-    def stand_in(self, description: Description) -> Array:
-        if description.codec is not None:
-            return description.codec.to_site(jnp.zeros(description.layer_shape))
-        is_integer = description.declared and isinstance(description.declared.family, Bernoulli)
-        return np.broadcast_to(np.ones((), np.int32 if is_integer else float), description.shape)
+    def stand_in(self, info: SiteInfo) -> Array:
+        if info.codec is not None:
+            return info.codec.to_site(jnp.zeros(info.layer_shape))
+        is_integer = info.declared and info.declared.family.has_integer_draws
+        return np.broadcast_to(np.ones((), np.int32 if is_integer else float), info.shape)
 
     def draw(self, key: Key, distribution: Any, count: int) -> Array:
         return distribution.sample(key, (count,))
 
-    def site_value(self, value: Any, description: Description) -> Array:
-        return jnp.array(value, jnp.int32 if isinstance(description.codec, Index) else None)
+    def site_value(self, value: Any, info: SiteInfo) -> Array:
+        return jnp.array(value, jnp.int32 if isinstance(info.codec, Index) else None)
 
     def initial_value(self, message: Message, use_store: bool) -> tuple[Any, bool]:
         return message["fn"](*message["args"], **message["kwargs"]), False
@@ -132,7 +130,7 @@ class NumPyroHost:
         try:
             flows = eval_provenance(lambda **inputs: fn(inputs), **inputs)
         except jax.errors.JAXTypeError as error:
-            raise ValueError(UNTRACEABLE.format("jax.numpy")) from error
+            raise UntraceableError.beyond("jax.numpy") from error
         return {name: set().union(*sources) for name, sources in flows.items()}
 
     def next_key(self) -> Key:
@@ -159,9 +157,7 @@ class NumPyroHost:
 
     def svi_value(self, message: Message, seen: set[str]) -> Any:
         """Were the statement itself let through, `SVI` would start from the guide's value."""
-        held = [
-            x.data for x in _PYRO_STACK if isinstance(x, numpyro.handlers.substitute) and x.data
-        ]
+        held = of_numpyro.substituted_values()
         return next((x[message["name"]] for x in held if message["name"] in x), message["value"])
 
     def stored_value(self, name: str) -> Array | None:
@@ -183,6 +179,11 @@ class NumPyroHost:
     def unvalidated(self) -> AbstractContextManager[Any]:
         return numpyro.validation_enabled(False)
 
+    def allowing_pins(self) -> AbstractContextManager[Any]:
+        """NumPyro refuses infinite logits along with NaN, which `check_target` still refuses."""
+        kinds = dist.BernoulliLogits, distributions.Spin, distributions.OneHot
+        return of_numpyro.unchecked_logits(*kinds)
+
 
 jax.tree_util.register_pytree_node(
     LabelledParams,
@@ -191,3 +192,9 @@ jax.tree_util.register_pytree_node(
 )
 
 HOST: Host = NumPyroHost()
+
+
+class OnNumPyro(Hosted):
+    """Gives a shared class its host."""
+
+    host = HOST

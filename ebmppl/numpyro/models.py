@@ -13,143 +13,38 @@ from ebmppl.models import (
     sparse,
     spike_slab,
 )
-from ebmppl.numpyro.host import HOST
+from ebmppl.numpyro.host import OnNumPyro as _Hosted
+from ebmppl.ppl.host.hosted import public_names as _public_names
 
-__all__ = [
-    "DBM",
-    "DBN",
-    "ICA",
-    "RBM",
-    "BoltzmannMachine",
-    "Classifier",
-    "ConvolutionalDBN",
-    "ConvolutionalRBM",
-    "ConvolutionalSparseCoding",
-    "ConvolutionalSpikeSlabRBM",
-    "Decoder",
-    "FactorAnalysis",
-    "GaussianRBM",
-    "Ising",
-    "MeanCovarianceRBM",
-    "MeanProductOfT",
-    "Potts",
-    "ProbabilisticPCA",
-    "SigmoidBeliefNet",
-    "SparseCoding",
-    "SpikeSlabRBM",
-    "SpikeSlabSparseCoding",
-]
+
+# fmt: off
+class RBM(rbm.RBM, _Hosted): ...
+class BoltzmannMachine(boltzmann.BoltzmannMachine, _Hosted): ...
+class Ising(lattices.Ising, _Hosted): ...
+class Potts(lattices.Potts, _Hosted): ...
+class SparseCoding(sparse.SparseCoding, _Hosted): ...
+class SpikeSlabSparseCoding(sparse.SpikeSlabSparseCoding, _Hosted): ...
+class ProbabilisticPCA(linear.ProbabilisticPCA, _Hosted): ...
+class FactorAnalysis(linear.FactorAnalysis, _Hosted): ...
+class ICA(linear.ICA, _Hosted): ...
+class SigmoidBeliefNet(belief.SigmoidBeliefNet, _Hosted): ...
+class DBM(dbm.DBM, _Hosted): ...
+class DBN(belief.DBN, _Hosted): ...
+class ConvolutionalRBM(convolutional.ConvolutionalRBM, _Hosted): ...
+class ConvolutionalDBN(convolutional.ConvolutionalDBN, _Hosted): ...
+class ConvolutionalSparseCoding(convolutional.ConvolutionalSparseCoding, _Hosted): ...
+class Decoder(feedforward.Decoder, _Hosted): ...
+class Classifier(feedforward.Classifier, _Hosted): ...
+class GaussianRBM(rbm.GaussianRBM, _Hosted): ...
+class SpikeSlabRBM(spike_slab.SpikeSlabRBM, _Hosted): ...
+class ConvolutionalSpikeSlabRBM(spike_slab.ConvolutionalSpikeSlabRBM, _Hosted): ...
+class MeanCovarianceRBM(covariance.MeanCovarianceRBM, _Hosted): ...
+class MeanProductOfT(covariance.MeanProductOfT, _Hosted): ...
+# fmt: on
+
+
+__all__ = _public_names(globals())
 
 
 def __dir__() -> list[str]:
     return __all__
-
-
-class RBM(rbm.RBM):
-    __doc__ = rbm.RBM.__doc__
-    _host = HOST
-
-
-class BoltzmannMachine(boltzmann.BoltzmannMachine):
-    __doc__ = boltzmann.BoltzmannMachine.__doc__
-    _host = HOST
-
-
-class Ising(lattices.Ising):
-    __doc__ = lattices.Ising.__doc__
-    _host = HOST
-
-
-class Potts(lattices.Potts):
-    __doc__ = lattices.Potts.__doc__
-    _host = HOST
-
-
-class SparseCoding(sparse.SparseCoding):
-    __doc__ = sparse.SparseCoding.__doc__
-    _host = HOST
-
-
-class SpikeSlabSparseCoding(sparse.SpikeSlabSparseCoding):
-    __doc__ = sparse.SpikeSlabSparseCoding.__doc__
-    _host = HOST
-
-
-class ProbabilisticPCA(linear.ProbabilisticPCA):
-    __doc__ = linear.ProbabilisticPCA.__doc__
-    _host = HOST
-
-
-class FactorAnalysis(linear.FactorAnalysis):
-    __doc__ = linear.FactorAnalysis.__doc__
-    _host = HOST
-
-
-class ICA(linear.ICA):
-    __doc__ = linear.ICA.__doc__
-    _host = HOST
-
-
-class SigmoidBeliefNet(belief.SigmoidBeliefNet):
-    __doc__ = belief.SigmoidBeliefNet.__doc__
-    _host = HOST
-
-
-class DBM(dbm.DBM):
-    __doc__ = dbm.DBM.__doc__
-    _host = HOST
-
-
-class DBN(belief.DBN):
-    __doc__ = belief.DBN.__doc__
-    _host = HOST
-
-
-class ConvolutionalRBM(convolutional.ConvolutionalRBM):
-    __doc__ = convolutional.ConvolutionalRBM.__doc__
-    _host = HOST
-
-
-class ConvolutionalDBN(convolutional.ConvolutionalDBN):
-    __doc__ = convolutional.ConvolutionalDBN.__doc__
-    _host = HOST
-
-
-class ConvolutionalSparseCoding(convolutional.ConvolutionalSparseCoding):
-    __doc__ = convolutional.ConvolutionalSparseCoding.__doc__
-    _host = HOST
-
-
-class Decoder(feedforward.Decoder):
-    __doc__ = feedforward.Decoder.__doc__
-    _host = HOST
-
-
-class Classifier(feedforward.Classifier):
-    __doc__ = feedforward.Classifier.__doc__
-    _host = HOST
-
-
-class GaussianRBM(rbm.GaussianRBM):
-    __doc__ = rbm.GaussianRBM.__doc__
-    _host = HOST
-
-
-class SpikeSlabRBM(spike_slab.SpikeSlabRBM):
-    __doc__ = spike_slab.SpikeSlabRBM.__doc__
-    _host = HOST
-
-
-class ConvolutionalSpikeSlabRBM(spike_slab.ConvolutionalSpikeSlabRBM):
-    __doc__ = spike_slab.ConvolutionalSpikeSlabRBM.__doc__
-    _host = HOST
-
-
-class MeanCovarianceRBM(covariance.MeanCovarianceRBM):
-    __doc__ = covariance.MeanCovarianceRBM.__doc__
-    _host = HOST
-
-
-class MeanProductOfT(covariance.MeanProductOfT):
-    __doc__ = covariance.MeanProductOfT.__doc__
-    _host = HOST

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import SVI
 
-from ebmppl.arrays import Array, Key, Team, jax_backend
-from ebmppl.ppl.host import LossFunction, Params, R
+from ebmppl.arrays import Array, Key, ProcessGroup, jax_backend
+from ebmppl.ppl.host.protocol import LossFunction, Params, R
 
 
 class NumPyroOptimizer:
@@ -37,13 +37,13 @@ class NumPyroOptimizer:
         return self._constrained(self._optim.get_params(state))
 
     def step(
-        self, state: Any, loss: LossFunction[R], key: Key, inputs: Any, team: Team
+        self, state: Any, loss: LossFunction[R], key: Key, inputs: Any, processes: ProcessGroup
     ) -> tuple[Any, Array, R]:
-        (value, extra), slopes = jax.value_and_grad(
+        (value, extra), gradients = jax.value_and_grad(
             lambda free: loss(key, self._constrained(free), inputs), has_aux=True
         )(self._optim.get_params(state))
-        value, slopes = team.averaged((value, slopes))
-        return self._optim.update(slopes, state, value=value), value, extra
+        value, gradients = processes.averaged((value, gradients))
+        return self._optim.update(gradients, state, value=value), value, extra
 
     def with_rows(self, state: Any, name: str, is_new: Array, rows: Array) -> Any:
         """Every optimizer holds its params as leaves, and hands back the same objects."""

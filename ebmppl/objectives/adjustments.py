@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ebmppl.arrays import Array, backend, detached, tree_leaves, tree_map
+from ebmppl.arrays import Array, backend, detached, tree_map
 from ebmppl.density import exact
 from ebmppl.density.batch import Batch
-from ebmppl.density.families import SpikeAndSlab
 from ebmppl.density.shift import Shift
 from ebmppl.density.target import Target, Values, total
-from ebmppl.density.terms import Layer
 from ebmppl.errors import check_fraction, check_positive
 from ebmppl.objectives.base import fantasy_log_mass
 from ebmppl.posteriors.base import Inference, Phase, Summed
@@ -68,10 +66,8 @@ class Adjustments:
 
 
 def _switched(batch: Batch) -> list[str]:
-    def has_switch(layer: Layer) -> bool:
-        return layer.family.states is not None or isinstance(layer.family, SpikeAndSlab)
-
-    posterior, names = batch.posterior, [x.name for x in batch.hidden if has_switch(x)]
+    """The hidden layers whose units are on or off, and have an exact conditional."""
+    posterior, names = batch.posterior, [x.name for x in batch.hidden if x.family.has_switch]
     return [n for n in names if n not in posterior.non_conjugate and not posterior.links_from(n)]
 
 
@@ -80,12 +76,7 @@ def _rates(posterior: Target, name: str, means: Values) -> Array:
     layer = posterior.conditional(name, means)
     if (coupling := posterior.self_coupling(name)) is not None:
         layer = layer.shifted(coupling.field_from(name, means[name]))
-    family = layer.family
-    if isinstance(family, SpikeAndSlab):
-        return posterior.ops.sigmoid(family.spike_logits(layer.natural))
-    assert family.states is not None
-    off = min(float(family.states.min()), 0.0)
-    return (family.mean(layer.natural) - off) / (1 - off)
+    return layer.family.on_probability(layer.natural)
 
 
 def _enhancement(batch: Batch, phase: Phase, chains: Values) -> Array:
@@ -104,12 +95,8 @@ def _enhancement(batch: Batch, phase: Phase, chains: Values) -> Array:
     )
     plain = positive.pushed(negative, -1)
     middle = tree_map(lambda a, b: (a + b) / 2, positive.units, negative.units)
-    centered = model.ops.grad(lambda shift: _dot(shift.centered(model, middle), plain), zero)
+    centered = model.ops.grad(lambda shift: shift.centered(model, middle).dot(plain), zero)
     extra = centered.centered(model, middle).pushed(plain, -1)
     linears = {layer.name: layer.natural.linear for layer in batch.model.layers}
-    term = -_dot(extra, Shift(linears, tuple(c.weight for c in batch.model.couplings)))
+    term = -extra.dot(Shift(linears, tuple(c.weight for c in batch.model.couplings)))
     return term - backend(term).stop_gradient(term)
-
-
-def _dot(first: Shift, second: Shift) -> Array:
-    return total(tree_leaves(tree_map(lambda a, b: (a * b).sum(), first, second)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from ebmppl.arrays import Array, Key, backend, detached
 from ebmppl.density import exact
@@ -11,7 +11,8 @@ from ebmppl.density.batch import Batch
 from ebmppl.density.graph import heaviest_independent_set
 from ebmppl.density.target import Values
 from ebmppl.density.terms import Layer
-from ebmppl.posteriors.base import MAX_TRAINING_BITS, Guided, Inference, Phase, Summed
+from ebmppl.kernels.sweeps import BlockGibbs
+from ebmppl.posteriors.base import MAX_TRAINING_BITS, Inference, Phase, Summed, WeightedInference
 
 
 class Step(NamedTuple):
@@ -27,8 +28,44 @@ class Objective(ABC):
 
     is_in_nats: ClassVar[bool] = True
     """Whether a sound loss is of the size of a log-likelihood."""
-    sums_gaps: ClassVar[bool] = True
+    sums_missing: ClassVar[bool] = True
     """Whether it can work on rows with gaps as they are."""
+
+    is_persistent: ClassVar[bool] = False
+    """Whether it carries chains from step to step."""
+    has_meaningful_loss: ClassVar[bool] = False
+    """Whether the value of its loss says how good the fit is, as a contrastive one doesn't."""
+
+    # What `fit` chooses for it when the caller doesn't.
+
+    default_guide: ClassVar[Literal["if needed", "network", "none"]] = "if needed"
+    """The guide: one only if the hidden layers can't be summed, a recognition network, or none."""
+    momentum: ClassVar[float] = 0.9
+    """Adam's β₁."""
+
+    @property
+    def centers_itself(self) -> bool:
+        """Whether its gradient is centered already, and needs plain gradient steps to stay so."""
+        return False
+
+    def rate_factor(self, batch: Batch) -> float:
+        """The factor by which the usual learning rate should shrink on these data."""
+        return 1.0
+
+    def sweep_cost(self, batch: Batch) -> int:
+        """Roughly, what one Gibbs sweep of the model costs, counted in this objective's updates."""
+        return 1
+
+    @property
+    def mixing_advice(self) -> str | None:
+        """What to try if its persistent chains stop mixing; None if it has none."""
+        return None
+
+    def for_each_of(self, num_processes: int) -> Self:
+        """The part of the objective that each of several processes runs."""
+        return self
+
+    # The rule itself.
 
     @property
     def unguided(self) -> Inference:
@@ -44,7 +81,7 @@ class Objective(ABC):
         return None
 
     @abstractmethod
-    def step(self, key: Key, batch: Batch, guide: Guided, state: Any) -> Step: ...
+    def step(self, key: Key, batch: Batch, guide: WeightedInference, state: Any) -> Step: ...
 
 
 class TwoPhase(Objective):
@@ -53,7 +90,7 @@ class TwoPhase(Objective):
     A guide supplies the positive phase, and the objective the negative one.
     """
 
-    def step(self, key: Key, batch: Batch, guide: Guided, state: Any) -> Step:
+    def step(self, key: Key, batch: Batch, guide: WeightedInference, state: Any) -> Step:
         positive_key, negative_key = backend(key).split(key)
         phase = guide.inference.phase(positive_key, batch, guide.weights)
         negative, state = self.negative_phase(negative_key, batch, phase, state)
@@ -67,7 +104,13 @@ class TwoPhase(Objective):
 class ChainFree(Objective):
     """A loss of the free energy alone, in which log Z cancels."""
 
-    sums_gaps = False
+    sums_missing = False
+    has_meaningful_loss = True
+    default_guide = "none"
+
+    def sweep_cost(self, batch: Batch) -> int:
+        """HMC is dear beside the updates of an objective that runs none itself."""
+        return BlockGibbs().num_leapfrog_steps if batch.core.needs_hmc else 1
 
     def check(self, batch: Batch, inference: Inference) -> None:
         check_undirected(self, batch)
@@ -83,20 +126,20 @@ class ChainFree(Objective):
                 "out, or use ebm.PersistentCD."
             )
         for site in batch.visible:
-            if (reason := self.obstacle(batch.model[site])) is not None:
-                kind = type(batch.model[site].family).__name__
-                found = "real-valued" if kind == "Normal" else kind
+            if (reason := self.why_unsupported(batch.model[site])) is not None:
+                family = batch.model[site].family
+                found = "real-valued" if family.is_gaussian else family.name
                 raise ValueError(f"Site {site!r} is {found}, but {name} {reason}")
 
     @abstractmethod
-    def obstacle(self, visible: Layer) -> str | None:
+    def why_unsupported(self, visible: Layer) -> str | None:
         """Why it doesn't apply to this layer and what does, if it doesn't."""
 
     @abstractmethod
     def loss(self, key: Key, batch: Batch) -> Array:
         """For each row."""
 
-    def step(self, key: Key, batch: Batch, guide: Guided, state: None) -> Step:
+    def step(self, key: Key, batch: Batch, guide: WeightedInference, state: None) -> Step:
         return Step(self.loss(key, batch), None, {})
 
 

@@ -16,6 +16,10 @@ class Contrastive(TwoPhase):
     kernel: Kernel
     adjustments: Adjustments = field(default=Adjustments(), kw_only=True)
 
+    @property
+    def centers_itself(self) -> bool:
+        return self.adjustments.enhanced_gradient
+
     def check(self, batch: Batch, inference: Inference) -> None:
         check_undirected(self, batch)
         self.adjustments.check(batch, inference)

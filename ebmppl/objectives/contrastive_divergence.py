@@ -21,7 +21,7 @@ class ContrastiveDivergence(Contrastive):
 
     num_steps: int
 
-    sums_gaps = False
+    sums_missing = False
 
     def check(self, batch: Batch, inference: Inference) -> None:
         super().check(batch, inference)

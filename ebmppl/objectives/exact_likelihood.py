@@ -16,6 +16,8 @@ from ebmppl.posteriors.base import Inference, Phase, Summed
 class ExactLikelihood(TwoPhase):
     """The negative phase is log Z itself."""
 
+    has_meaningful_loss = True
+
     @property
     def unguided(self) -> Inference:
         return Summed(exact.MAX_BITS)

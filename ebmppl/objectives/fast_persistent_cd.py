@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ebmppl.arrays import Array, Key, detached
 from ebmppl.density import exact, shift
 from ebmppl.density.batch import Batch
 from ebmppl.density.shift import Shift
 from ebmppl.density.target import Target, Values
-from ebmppl.kernels.base import advance
+from ebmppl.kernels.base import KernelState, advance
 from ebmppl.objectives.base import fantasy_log_mass
 from ebmppl.objectives.persistent_cd import PersistentCD
 from ebmppl.posteriors.base import Inference, Phase
 
 
-class State(NamedTuple):
-    chains: Any
+class FastChains(NamedTuple):
+    chains: KernelState
     fast: Shift
 
     @property
@@ -39,15 +39,15 @@ class FastPersistentCD(PersistentCD):
                 "FastPersistentCD has fast weights for couplings only, but this model has directed "
                 "layers too. Use PersistentCD."
             )
-        if (reason := shift.obstacle(batch.model)) is not None:
+        if (reason := shift.why_unsupported(batch.model)) is not None:
             raise ValueError(f"FastPersistentCD {reason} Use PersistentCD.")
 
-    def init(self, key: Key, batch: Batch) -> State:
-        return State(super().init(key, batch), Shift.zero(batch.model))
+    def init(self, key: Key, batch: Batch) -> FastChains:
+        return FastChains(super().init(key, batch), Shift.zero(batch.model))
 
     def negative_phase(
-        self, key: Key, batch: Batch, phase: Phase, state: State
-    ) -> tuple[Array, State]:
+        self, key: Key, batch: Batch, phase: Phase, state: FastChains
+    ) -> tuple[Array, FastChains]:
         fixed = detached(batch)
         hurried = state.fast.applied_to(fixed.model)
         _, chains = advance(key, hurried, self.kernel, state.chains, self.num_steps, tune=True)
@@ -60,4 +60,4 @@ class FastPersistentCD(PersistentCD):
         # Every weight adds to a unit's field, so a larger model needs smaller steps.
         step_size = self.step_size or min(0.05, 2.5 / batch.model.size)
         fast = state.fast.pushed(state.fast.moments(fixed.model, contrast), step_size, self.decay)
-        return self._from_chains(batch, phase, chains.values), State(chains, fast)
+        return self._from_chains(batch, phase, chains.values), FastChains(chains, fast)

@@ -99,12 +99,15 @@ class Neighbours:
     def _by_fields(self, groups: Array, values: Array) -> Array:
         name, seen = self.layer.name, self.seen(groups)
         own = tree_map(lambda x: self.chosen(x, groups), self._natural)
-        gain = (own.unit_scores(values) - own.unit_scores(seen)).sum(-1)
+        scores = self.layer.family.unit_scores
+        gain = (scores(own, values) - scores(own, seen)).sum(-1)
         changed = replace(self._posterior, offset=gain)
         for c, matrix in zip(self._couplings, self._matrices, strict=True):
             step, other = c.statistic(name).of(values) - c.statistic(name).of(seen), c.other(name)
             field = c.scaled((step[..., None] * matrix[self._units(groups)]).sum(-2))
-            changed = changed.with_layers([changed[other].plus(c.statistic(other).natural(field))])
+            changed = changed.with_layers(
+                [changed[other].plus(c.statistic(other).increment(field))]
+            )
         return exact.log_mass(changed)
 
     def _by_evaluation(self, groups: Array, values: Array) -> Array:

@@ -11,7 +11,6 @@ import numpy as np
 from ebmppl.arrays import Array, Key, Shape, backend
 from ebmppl.density import exact
 from ebmppl.density.batch import Batch
-from ebmppl.density.families import Natural, Normal, SpikeAndSlab
 from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.objectives.base import ChainFree
@@ -39,12 +38,12 @@ class NoiseContrastive(ChainFree):
     noise: ChosenNoise | None
     num_samples: int
 
-    def obstacle(self, visible: Layer) -> str | None:
-        if isinstance(visible.family, SpikeAndSlab):
+    def why_unsupported(self, visible: Layer) -> str | None:
+        if visible.family.has_spikes:
             return "needs units that are wholly discrete or continuous. Use ebm.PersistentCD."
         if visible.mask is not None:
             return "would draw noise that its pinned units forbid. Use ebm.PseudoLikelihood."
-        if self.noise or visible.family.states is not None or isinstance(visible.family, Normal):
+        if self.noise or visible.family.can_be_fitted:
             return None
         return "has no default noise for that. Give it one, or use ebm.PersistentCD."
 
@@ -73,26 +72,6 @@ def _independent_units(batch: Batch, is_used: Array) -> Target:
     weights = ops.asarray(is_used, batch.model.offset).reshape((-1,))
     for name in sorted(batch.visible):
         layer = batch.model[name]
-        fit = _moments if layer.family.states is None else _frequencies
-        natural = fit(layer, batch.visible[name].reshape((-1, layer.size)), weights)
+        natural = layer.family.fitted(batch.visible[name].reshape((-1, layer.size)), weights)
         layers.append(Layer(name, layer.family, layer.shape, natural))
     return Target(tuple(layers), (), -total(layer.log_normalizer() for layer in layers))
-
-
-def _moments(layer: Layer, x: Array, weights: Array) -> Natural:
-    xp = backend(x).xp
-    shares = weights / xp.clip(weights.sum(), min=1.0)
-    mean = shares @ x
-    variance = shares @ (x - mean) ** 2
-    return Normal().natural(mean, xp.sqrt(xp.where(variance > 0, variance, 1.0)))
-
-
-def _frequencies(layer: Layer, x: Array, weights: Array) -> Natural:
-    """Each state counts once more than it was seen, so that none is impossible."""
-    ops, states = backend(x), layer.family.states
-    assert states is not None
-    matches = (layer.family.grouped(x)[..., None, :] == ops.asarray(states, x)).all(-1)
-    counts = (weights[:, None, None] * matches).sum(0)
-    # A state's log count is linear in its units, plus a constant.
-    to_units = np.linalg.pinv(np.c_[states, np.ones(len(states))])[:-1].T
-    return Natural((ops.xp.log1p(counts) @ ops.asarray(to_units, x)).reshape((-1,)))

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from ebmppl.arrays import Array, Key, backend, detached
+from ebmppl.arrays import Array, Key, backend, detached, to_numpy
 from ebmppl.density.batch import Batch
 from ebmppl.density.target import Values
 from ebmppl.kernels.base import advance, compiled_start
 from ebmppl.objectives.base import fantasy_log_mass
 from ebmppl.objectives.contrastive import Contrastive
 from ebmppl.posteriors.base import Inference, Phase
+
+MANY_STEPS = 10
+"""This many steps between updates let the chains keep up with a model that they are slow on."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,24 @@ class PersistentCD(Contrastive):
 
     num_chains: int
     num_steps: int
+
+    is_persistent = True
+    momentum = 0.0
+    """The chains already lag the parameters. With momentum too, the two oscillate."""
+
+    def rate_factor(self, batch: Batch) -> float:
+        """Missing values follow the params at once and chains lag, so updates feed on updates."""
+        count = sum(int((~to_numpy(known)).sum()) for known in batch.known.values())
+        known_share = 1 - count / sum(math.prod(x.shape) for x in batch.visible.values())
+        return known_share ** (2 if self.num_steps < MANY_STEPS else 1)
+
+    @property
+    def mixing_advice(self) -> str:
+        return self.kernel.mixing_advice
+
+    def for_each_of(self, num_processes: int) -> Self:
+        """The chains are rounded up, since every process's step must have the same shapes."""
+        return replace(self, num_chains=math.ceil(self.num_chains / num_processes))
 
     def check(self, batch: Batch, inference: Inference) -> None:
         super().check(batch, inference)
@@ -38,8 +59,8 @@ class PersistentCD(Contrastive):
         batch = detached(batch)
         rows = backend(key).asarray(np.arange(self.num_chains) % math.prod(batch.rows))
         core = batch.core
-        gap_key, key = backend(key).split(key) if batch.known else (key, key)
-        visible = {name: x for name, x in batch.filled(gap_key).items() if name in core.names}
+        missing_key, key = backend(key).split(key) if batch.known else (key, key)
+        visible = {name: x for name, x in batch.filled(missing_key).items() if name in core.names}
         given = {name: x.reshape((-1, x.shape[-1]))[rows] for name, x in visible.items()}
         data = Batch(core, visible, has_covariates=False)
         return compiled_start(key, core, self.kernel, (self.num_chains,), given, data)

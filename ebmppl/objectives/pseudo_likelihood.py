@@ -22,8 +22,8 @@ class OnConditionals(ChainFree):
     def misfit(self, log_ratios: Array) -> Array:
         """From the log-odds of a group's other states, along the first axis, against its own."""
 
-    def obstacle(self, visible: Layer) -> str | None:
-        if visible.family.states is not None:
+    def why_unsupported(self, visible: Layer) -> str | None:
+        if visible.family.is_discrete:
             return None
         return (
             "compares each row with those one flip away, so it needs discrete units. Use "

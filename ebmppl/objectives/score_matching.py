@@ -9,17 +9,16 @@ import numpy as np
 from ebmppl.arrays import Array, Key, backend, tree_map
 from ebmppl.density import exact
 from ebmppl.density.batch import Batch
-from ebmppl.density.families import Normal
 from ebmppl.density.target import Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.objectives.base import ChainFree
 
 
 class OnScores(ChainFree):
-    def obstacle(self, visible: Layer) -> str | None:
-        if isinstance(visible.family, Normal):
+    def why_unsupported(self, visible: Layer) -> str | None:
+        if visible.family.is_gaussian:
             return None
-        others = "PersistentCD" if visible.family.states is None else "PseudoLikelihood()"
+        others = "PseudoLikelihood()" if visible.family.is_discrete else "PersistentCD"
         return f"needs a density that is smooth over all real numbers. Use ebm.{others}."
 
 
@@ -33,7 +32,7 @@ class ScoreMatching(OnScores):
     def loss(self, key: Key, batch: Batch) -> Array:
         probes = self._probes(key, batch)
         copies = tree_map(lambda probe, x: x + 0 * probe, probes, batch.visible)
-        bends = backend(key).slope(lambda x: _dot(_score(batch, x), probes), copies)
+        bends = backend(key).differentiable_grad(lambda x: _dot(_score(batch, x), probes), copies)
         laplacian = _dot(bends, probes).sum(0) / (self.num_probes or 1)
         score = _score(batch, batch.visible)
         return 0.5 * _dot(score, score) + laplacian
@@ -71,7 +70,9 @@ class DenoisingScoreMatching(OnScores):
 
 
 def _score(batch: Batch, at: Values) -> Values:
-    return batch.model.ops.slope(lambda x: exact.log_mass(batch.model.given(x).core()), at)
+    return batch.model.ops.differentiable_grad(
+        lambda x: exact.log_mass(batch.model.given(x).core()), at
+    )
 
 
 def _dot(first: Values, second: Values) -> Array:

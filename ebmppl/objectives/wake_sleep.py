@@ -15,7 +15,7 @@ from ebmppl.kernels.sweeps import BlockGibbs
 from ebmppl.objectives.base import Objective, Step, fantasy_log_mass
 from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
 from ebmppl.posteriors.amortized import Recognition, log_probs, log_weight
-from ebmppl.posteriors.base import Guided, Inference, Phase
+from ebmppl.posteriors.base import Inference, Phase, WeightedInference
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class WakeSleep(Objective):
 
     num_samples: int
     num_steps: int
+
+    default_guide = "network"
 
     def check(self, batch: Batch, inference: Inference) -> None:
         if not isinstance(inference, Recognition) or inference.num_refinements:
@@ -53,7 +55,7 @@ class WakeSleep(Objective):
                     "network takes must be a plain top layer. Use ebm.ExactLikelihood()."
                 )
 
-    def step(self, key: Key, batch: Batch, guide: Guided, state: None) -> Step:
+    def step(self, key: Key, batch: Batch, guide: WeightedInference, state: None) -> Step:
         assert isinstance(guide.inference, Recognition)
         ops, network = backend(key), guide.inference
         wake_key, top_key, sleep_key = ops.split(key, 3)

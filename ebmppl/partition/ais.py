@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from ebmppl.arrays import Array, Key, Shape, backend, compiled, replayed
+from ebmppl.arrays import Array, Key, Shape, backend, capturable, compiled
 from ebmppl.density.exact import log_mass
 from ebmppl.density.families import Moments
 from ebmppl.density.graph import summable
-from ebmppl.density.routes import Route
+from ebmppl.density.paths import TemperingPath
 from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import ChainState, compiled_advance, compiled_start
 from ebmppl.kernels.sweeps import BlockGibbs
@@ -45,7 +45,7 @@ class Weights(NamedTuple):
 
 def anneal(
     key: Key,
-    route: Route,
+    path: TemperingPath,
     num_chains: int,
     betas: np.ndarray,
     report: Callable[[int], object],
@@ -57,13 +57,13 @@ def anneal(
     target, and with `betas` that fall, the weights estimate the inverse of that mass instead.
     """
     key, start_key, pilot_key = backend(key).split(key, 3)
-    target = route.target
+    target = path.target
     batch_shape = (num_chains, *target.batch_shape)
     # Step sizes come from chains of their own: tuning on the runs themselves would bias them.
     tuning = pilot(pilot_key, target, batch_shape).tuning if target.non_conjugate else {}
-    start = start or draw(start_key, route.reference, batch_shape)
+    start = start or draw(start_key, path.reference, batch_shape)
     state = ChainState(unsummed(target, start), tuning)
-    return Weights(climb(key, route, state, betas, batch_shape, report)[1])
+    return Weights(climb(key, path, state, betas, batch_shape, report)[1])
 
 
 def unsummed(target: Target, values: Values) -> Values:
@@ -74,7 +74,7 @@ def unsummed(target: Target, values: Values) -> Values:
 
 def climb(
     key: Key,
-    route: Route,
+    path: TemperingPath,
     state: ChainState,
     betas: np.ndarray,
     batch_shape: Shape,
@@ -84,8 +84,8 @@ def climb(
     ops, log_weights = backend(key), np.zeros(batch_shape)
     for done in range(0, len(betas) - 1, _CHUNK_RUNGS):
         count = min(_CHUNK_RUNGS, len(betas) - 1 - done)
-        rungs = ops.asarray(np.resize(betas[done:], _CHUNK_RUNGS + 1), route.target.offset)
-        key, state, gained = _climb(key, route, state, rungs, count, batch_shape)
+        rungs = ops.asarray(np.resize(betas[done:], _CHUNK_RUNGS + 1), path.target.offset)
+        key, state, gained = _climb(key, path, state, rungs, count, batch_shape)
         log_weights += ops.to_numpy(gained)
         report(count)
     return state, log_weights
@@ -115,7 +115,7 @@ def draw(key: Key, target: Target, batch_shape: Shape) -> Values:
 @compiled("batch_shape")
 def _climb(
     key: Key,
-    route: Route,
+    path: TemperingPath,
     state: ChainState,
     betas: Array,
     count: Any,
@@ -126,26 +126,26 @@ def _climb(
 
     def climb_one(i: Any, carry: tuple[Key, ChainState, Array]) -> tuple[Key, ChainState, Array]:
         key, rung_key = ops.split(carry[0])
-        state, gain = _rung(rung_key, route, carry[1], betas[i], betas[i + 1], batch_shape)
+        state, gain = _rung(rung_key, path, carry[1], betas[i], betas[i + 1], batch_shape)
         return key, state, carry[2] + gain
 
-    zero = ops.asarray(np.zeros(batch_shape), route.target.offset)
+    zero = ops.asarray(np.zeros(batch_shape), path.target.offset)
     return ops.loop(count, climb_one, (key, state, zero))
 
 
-@replayed
+@capturable
 def _rung(
-    key: Key, route: Route, state: ChainState, low: Array, high: Array, batch_shape: Shape
+    key: Key, path: TemperingPath, state: ChainState, low: Array, high: Array, batch_shape: Shape
 ) -> tuple[ChainState, Array]:
     ops = backend(key)
     summed_key, kept_key = ops.split(key)
-    below, above = route.given(state.values, low, high)
+    below, above = path.given(state.values, low, high)
     mass = log_mass(above)
     gain = ops.xp.where(mass == -math.inf, mass, mass - log_mass(below))
     if not state.values:
         return state, gain
-    rung, summed = route.at(high), above.sample(summed_key, batch_shape)
-    if not route.target.needs_hmc:
+    rung, summed = path.at(high), above.sample(summed_key, batch_shape)
+    if not path.target.needs_hmc:
         return BlockGibbs().step(kept_key, rung.given(summed), state, False)[0], gain
     # HMC sums them out again, as it did when it was tuned.
     new = BlockGibbs().step(kept_key, rung, state._replace(values=state.values | summed), False)[0]

@@ -9,14 +9,14 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, compiled
 from ebmppl.density.batch import Batch
-from ebmppl.density.path import own_reference
-from ebmppl.density.routes import Geometric
+from ebmppl.density.paths import Geometric
+from ebmppl.density.references import own_reference
 from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
 from ebmppl.partition.methods import Settings, annealed, summarized
 from ebmppl.posteriors import bound
 from ebmppl.posteriors.amortized import log_weight
-from ebmppl.posteriors.base import Guided, VariationalInference
+from ebmppl.posteriors.base import VariationalInference, WeightedInference
 
 _LADDER_POWER = 4
 """A posterior narrows fastest near the prior, so the rungs crowd there."""
@@ -36,7 +36,9 @@ def annealed_bound(batches: Iterable[Batch], settings: Settings) -> Estimate:
     return summarized(values, stderrs, "ais", first.model.offset, is_bound=True)
 
 
-def guided_bound(batches: Iterable[Batch], guide: Guided, settings: Settings) -> Estimate:
+def guided_bound(
+    batches: Iterable[Batch], guide: WeightedInference, settings: Settings
+) -> Estimate:
     """The guide's own bound, or the tighter one of importance sampling from it."""
     key, ops, values, stderrs = settings.key, backend(settings.key), [], []
     for batch in batches:
@@ -60,13 +62,13 @@ def guided_bound(batches: Iterable[Batch], guide: Guided, settings: Settings) ->
 
 
 @compiled()
-def _analytic(batch: Batch, guide: Guided) -> Array:
+def _analytic(batch: Batch, guide: WeightedInference) -> Array:
     assert isinstance(guide.inference, VariationalInference)
     return bound.lower_bound(batch.posterior, guide.inference.factors(batch, guide.weights))
 
 
 @compiled("count")
-def _sampled(key: Key, batch: Batch, guide: Guided, count: int) -> Array:
+def _sampled(key: Key, batch: Batch, guide: WeightedInference, count: int) -> Array:
     assert isinstance(guide.inference, VariationalInference)
     posterior, sampler = batch.posterior, guide.inference.sampler(batch, guide.weights)
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ebmppl.arrays import Array, Key, Team, backend, compiled
+from ebmppl.arrays import Array, Key, ProcessGroup, backend, compiled
 from ebmppl.density import exact
 from ebmppl.density.batch import Batch
 from ebmppl.density.families import Moments
-from ebmppl.density.path import matched_reference
-from ebmppl.density.routes import Geometric, Polyline, Route
+from ebmppl.density.paths import Geometric, Polyline, TemperingPath
+from ebmppl.density.references import matched_reference
 from ebmppl.density.target import Target
 from ebmppl.errors import check_count, warn
 from ebmppl.partition import ais
@@ -40,7 +40,7 @@ class Settings:
     num_chains: int
     num_temperatures: int
     progress_bar: bool
-    team: Team
+    processes: ProcessGroup
     """Its workers share the chains."""
 
     def __post_init__(self) -> None:
@@ -49,7 +49,7 @@ class Settings:
 
     @property
     def own_chains(self) -> slice:
-        return self.team.share(int(self.num_chains), "num_chains")
+        return self.processes.share(int(self.num_chains), "num_chains")
 
     def is_exact(self, target: Target) -> bool:
         """Whether `target` will be summed exactly. Raises if that is asked for, but too costly."""
@@ -62,11 +62,11 @@ def estimate_log_mass(
     blocks: Iterable[Target],
     settings: Settings,
     data: DataSummary | None = None,
-    path: Sequence[Target] = (),
+    snapshots: Sequence[Target] = (),
 ) -> Estimate:
     """The log mass of one model, or of one for each row, in consecutive `blocks` of rows.
 
-    Annealing passes through the targets of `path`, if there are any.
+    Annealing passes through the targets of `snapshots`, if there are any.
     """
     first = next(blocks := iter(blocks))
     ops, like, blocks = first.ops, first.offset, itertools.chain([first], blocks)
@@ -83,15 +83,15 @@ def estimate_log_mass(
             target, visible | ais.pilot_moments(key, batch.posterior, batch.rows)
         )
 
-    def route(key: Key, target: Target) -> Route:
-        if path:
-            return Polyline.through([*path, target])
+    def path(key: Key, target: Target) -> TemperingPath:
+        if snapshots:
+            return Polyline.through([*snapshots, target])
         return Geometric(reference(key, target), target)
 
     betas = np.linspace(0, 1, settings.num_temperatures)
     if settings.method == "raise":
-        return _reversed(first, settings, route, betas, data)
-    log_masses, stderrs, effective = annealed(blocks, settings, route, betas)
+        return _reversed(first, settings, path, betas, data)
+    log_masses, stderrs, effective = annealed(blocks, settings, path, betas)
     _warn_if_uneven(int(settings.num_chains), float(effective.min()))
     return summarized(log_masses, stderrs, "ais", like)
 
@@ -99,7 +99,7 @@ def estimate_log_mass(
 def _reversed(
     target: Target,
     settings: Settings,
-    route: Callable[[Key, Target], Route],
+    path: Callable[[Key, Target], TemperingPath],
     betas: np.ndarray,
     data: DataSummary | None,
 ) -> Estimate:
@@ -113,8 +113,8 @@ def _reversed(
             "Reverse AIS starts from whole rows of the data, and needs one log Z for all of them. "
             'Pass data that have no covariates or gaps, or use method="ais".'
         )
-    ops, batch, team = target.ops, data()[0], settings.team
-    pilot_key, start_key, key = ops.split(team.own_key(settings.key), 3)
+    ops, batch, processes = target.ops, data()[0], settings.processes
+    pilot_key, start_key, key = ops.split(processes.own_key(settings.key), 3)
     rows = (np.arange(settings.num_chains) * batch.rows[0] // settings.num_chains)[
         settings.own_chains
     ]
@@ -124,13 +124,13 @@ def _reversed(
     start = visible | (ais.pilot(start_key, posterior, (count,)).values if posterior.layers else {})
     with _progress(len(betas), settings) as bar:
         ladder = np.append(1, betas[::-1])  # a first step at the target itself
-        log = ais.anneal(key, route(pilot_key, target), count, ladder, bar.update, start).log
-    log = np.concatenate(team.gathered(log))
+        log = ais.anneal(key, path(pilot_key, target), count, ladder, bar.update, start).log
+    log = np.concatenate(processes.gathered(log))
     return summarized(-log.mean(0), log.std(ddof=1) / len(log) ** 0.5, "raise", target.offset)
 
 
 def _progress(num_steps: int, settings: Settings) -> Any:
-    is_shown = settings.progress_bar and settings.team.leads
+    is_shown = settings.progress_bar and settings.processes.leads
     return tqdm(total=num_steps, desc="anneal", unit="step", disable=not is_shown)
 
 
@@ -146,21 +146,21 @@ def summarized(
 def annealed(
     blocks: Iterable[Target],
     settings: Settings,
-    route: Callable[[Key, Target], Route],
+    path: Callable[[Key, Target], TemperingPath],
     betas: np.ndarray,
 ) -> list[np.ndarray]:
-    """AIS on each of the `blocks`, along its own `route`.
+    """AIS on each of the `blocks`, along its own `path`.
 
     Returns the log masses, their standard errors, and the effective numbers of runs.
     """
-    team, share, found = settings.team, settings.own_chains, []
-    key, num_chains = team.own_key(settings.key), share.stop - share.start
+    processes, share, found = settings.processes, settings.own_chains, []
+    key, num_chains = processes.own_key(settings.key), share.stop - share.start
     with _progress(0, settings) as bar:
         for target in (x for block in blocks for x in _parts(block, int(settings.num_chains))):
             bar.total += len(betas) - 1
             key, pilot_key, run_key = backend(key).split(key, 3)
-            own = ais.anneal(run_key, route(pilot_key, target), num_chains, betas, bar.update)
-            weights = ais.Weights(np.concatenate(team.gathered(own.log)))
+            own = ais.anneal(run_key, path(pilot_key, target), num_chains, betas, bar.update)
+            weights = ais.Weights(np.concatenate(processes.gathered(own.log)))
             found.append((weights.log_mean, weights.stderr, weights.effective_size))
     return [_joined(parts) for parts in zip(*found, strict=True)]
 

@@ -22,7 +22,7 @@ def applies(target: Target, visible: Values) -> bool:
     """Whether the model is discrete, with its visible layers on one side and the rest opposite."""
     is_plain = target.remainder is None and not target.links
     is_bipartite = all((c.left in visible) != (c.right in visible) for c in target.couplings)
-    is_discrete = all(x.family.states is not None and x.mask is None for x in target.layers)
+    is_discrete = all(x.family.is_discrete and x.mask is None for x in target.layers)
     return bool(visible) and is_plain and is_bipartite and is_discrete
 
 
@@ -40,6 +40,8 @@ def weighted_draws(key: Key, target: Target, visible: Values) -> tuple[Values, A
         - x.log_normalizer()
         for x in components.layers
     )
+    bases = [x.family.log_base_measure(draws[x.name]) for x in components.layers]
+    scores = total([scores, *(x.sum(-1)[..., None] for x in bases if x is not None)])
     posterior = target.given(draws)
     log_weights = log_mass(posterior) - ops.logsumexp(scores, -1) + math.log(rows[0])
     joint, summed = draws | posterior.sample(hidden_key, rows), summable(target)

@@ -15,8 +15,8 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, compiled, tree_map
 from ebmppl.density.families import Moments
-from ebmppl.density.path import matched_reference, own_reference
-from ebmppl.density.routes import Polyline
+from ebmppl.density.paths import Polyline
+from ebmppl.density.references import matched_reference, own_reference
 from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import ChainState, compiled_advance, compiled_start
 from ebmppl.kernels.sweeps import BlockGibbs
@@ -109,23 +109,23 @@ class Tracker:
 
     def _follow(self, runs: _Runs, target: Target) -> _Runs:
         """Move the runs a part of the way to `target`, and return a copy that went all of it."""
-        route, average = _along(self._reference, runs.target, 1.0, target, _PULL)
+        path, average = _along(self._reference, runs.target, 1.0, target, _PULL)
         betas, cut = np.linspace(0, 1, self._rungs + 1), round(_PULL * self._rungs)
         betas[cut] = _PULL
-        self._runs = self._climbed(self._resampled(runs), route, betas[: cut + 1], average)
+        self._runs = self._climbed(self._resampled(runs), path, betas[: cut + 1], average)
         return self._climbed(
             self._runs,
-            route,
+            path,
             betas[cut:],
             _along(self._reference, runs.target, 1.0, target, 1.0)[1],
         )
 
     def _anchor(self, target: Target, moments: Mapping[str, Moments]) -> _Runs:
         self._reference = matched_reference(target, moments)
-        route, end = _along(self._reference, target, 0.0, target, 1.0)
+        path, end = _along(self._reference, target, 0.0, target, 1.0)
         values = ais.unsummed(target, ais.draw(self._next_key(), self._reference, _RUNS))
         betas = np.linspace(0, 1, self._anchor_rungs + 1)
-        runs = self._climbed(_Runs(end, values, np.zeros(_RUNS)), route, betas, end)
+        runs = self._climbed(_Runs(end, values, np.zeros(_RUNS)), path, betas, end)
         self._anchors_left, self._anchored_variance = (
             self._anchors_left - 1,
             runs.estimate.stderr**2,
@@ -149,9 +149,9 @@ class Tracker:
         elif target.non_conjugate:
             self._scouts = ais.pilot(self._next_key(), target, _RUNS)
 
-    def _climbed(self, runs: _Runs, route: Polyline, betas: np.ndarray, end: Target) -> _Runs:
+    def _climbed(self, runs: _Runs, path: Polyline, betas: np.ndarray, end: Target) -> _Runs:
         state = ChainState(runs.values, {} if self._scouts is None else self._scouts.tuning)
-        state, gained = ais.climb(self._next_key(), route, state, betas, _RUNS)
+        state, gained = ais.climb(self._next_key(), path, state, betas, _RUNS)
         return runs._replace(target=end, values=state.values, log_weights=runs.log_weights + gained)
 
     def _resampled(self, runs: _Runs) -> _Runs:
@@ -175,5 +175,5 @@ def _along(
     reference: Target, origin: Target, beta: Array, target: Target, share: Array
 ) -> tuple[Polyline, Target]:
     """The line to `target` from `beta` of the way to `origin`, and a point along it."""
-    route = Polyline.joining(reference, [(origin, beta), (target, 1.0)])
-    return route, route.at(target.ops.asarray(share, target.offset))
+    path = Polyline.joining(reference, [(origin, beta), (target, 1.0)])
+    return path, path.at(target.ops.asarray(share, target.offset))

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from ebmppl.arrays import Array, Key, Shape, backend, detached
 from ebmppl.density import exact
 from ebmppl.density.batch import Batch
-from ebmppl.density.families import Normal
 from ebmppl.density.graph import heaviest_independent_set
-from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.errors import quoted
@@ -22,11 +20,11 @@ from ebmppl.posteriors.base import (
     Sampler,
     VariationalInference,
     Weights,
-    common_obstacle,
+    why_no_guide_applies,
 )
 from ebmppl.posteriors.factors import Factor, Factors, draw, factor_of, means_of
+from ebmppl.posteriors.iteration import Budget
 from ebmppl.posteriors.networks import MLP, Network, visible_inputs
-from ebmppl.posteriors.settling import Budget
 
 _DISCRETE_DRAWS = 4
 
@@ -42,15 +40,15 @@ class Recognition(VariationalInference):
     ) -> Factors:
         """The network's factors, each given the values that `value_of` chose for earlier ones."""
 
-    def obstacle(self, posterior: Target) -> str | None:
+    def why_unsupported(self, posterior: Target) -> str | None:
         for layer in posterior.layers:
-            if isinstance(layer.prior, Exponential):
-                return bound.obstacle(Target((layer,), (), posterior.offset))
+            if layer.has_nonnegative_prior:
+                return bound.why_unsupported(Target((layer,), (), posterior.offset))
         if self.num_samples == 1 and _has_jumps(posterior) and not self.is_analytic(posterior):
             return "the gradient for discrete units compares draws. Set num_samples to 2 or more."
-        if self.num_refinements and bound.obstacle(posterior):
+        if self.num_refinements and bound.why_unsupported(posterior):
             return "mean field would refine it, and doesn't apply. Set num_refinements to 0."
-        return common_obstacle(posterior)
+        return why_no_guide_applies(posterior)
 
     def factors(self, batch: Batch, weights: Weights) -> Factors:
         factors = self._proposed(batch, weights)
@@ -136,9 +134,9 @@ class Layerwise(Recognition):
     def is_analytic(self, posterior: Target) -> bool:
         return bool(self.num_refinements)
 
-    def obstacle(self, posterior: Target) -> str | None:
+    def why_unsupported(self, posterior: Target) -> str | None:
         if posterior.remainder is None:
-            return super().obstacle(posterior)
+            return super().why_unsupported(posterior)
         return (
             f"a layerwise encoder follows couplings and linear children, but "
             f"{quoted(posterior.remainder.free_sites)} has other terms. Use ebm.MLP."
@@ -197,7 +195,7 @@ def log_weight(posterior: Target, values: Values, factors: Factors) -> Array:
 
 
 def _has_jumps(posterior: Target) -> bool:
-    return any(not isinstance(layer.family, Normal) for layer in posterior.layers)
+    return any(not layer.family.is_gaussian for layer in posterior.layers)
 
 
 def _upwards(batch: Batch) -> list[tuple[Layer, list[str]]]:

@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 
 from ebmppl.arrays import Array, Key, backend, detached, tree_map
 from ebmppl.density.batch import Batch
-from ebmppl.density.families import Normal
 from ebmppl.density.links import Link
-from ebmppl.density.priors import Exponential
 from ebmppl.density.target import Target, Values
 from ebmppl.errors import check_choice, check_fraction, check_positive
-from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, common_obstacle
+from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, why_no_guide_applies
 from ebmppl.posteriors.networks import Network, visible_inputs
 from ebmppl.posteriors.sparsity import sparsity_penalty
 from ebmppl.posteriors.stages import ACTIVATIONS, Stage
@@ -64,14 +62,16 @@ class Penalties:
 
     def on_jacobian(self, key: Key, stage: Stage, x: Array) -> Array:
         """Row k of the Jacobian is the slope of unit k, times its weights."""
-        ops, slopes = backend(x), stage.slopes(stage(x))
+        ops, derivative = backend(x), stage.derivative(stage(x))
         lengths = replace(stage, weight=stage.weight**2).product(
             ops.xp.ones_like(x.reshape((-1, x.shape[-1]))[0])
         )
-        squares = self.contraction * slopes**2
+        squares = self.contraction * derivative**2
         if self.higher_order:
             nearby = x + self.higher_order_scale * ops.normal(key, tuple(x.shape), x)
-            squares = squares + self.higher_order * (slopes - stage.slopes(stage(nearby))) ** 2
+            squares = (
+                squares + self.higher_order * (derivative - stage.derivative(stage(nearby))) ** 2
+            )
         return squares @ lengths
 
 
@@ -97,17 +97,17 @@ class Autoencoder(PointInference):
     def _is_contractive(self) -> bool:
         return bool(self.penalties.contraction or self.penalties.higher_order)
 
-    def obstacle(self, posterior: Target) -> str | None:
-        if len(posterior.layers) != 1 or not isinstance(posterior.layers[0].family, Normal):
+    def why_unsupported(self, posterior: Target) -> str | None:
+        if len(posterior.layers) != 1 or not posterior.layers[0].family.is_gaussian:
             return "it needs one hidden layer of real codes. Leave the guide out, for a default."
         if isinstance(self.encoder, str) and len(posterior.links) != 1:
             return "its built-in layer mirrors one linear child. Give a network as the encoder."
-        if isinstance(posterior.layers[0].prior, Exponential) and self.encoder not in (
+        if posterior.layers[0].has_nonnegative_prior and self.encoder not in (
             "sigmoid",
             "relu",
         ):
             return 'the codes are non-negative. Use encoder="relu".'
-        return common_obstacle(posterior)
+        return why_no_guide_applies(posterior)
 
     def init(self, key: Key, batch: Batch) -> Weights:
         if isinstance(self.encoder, Network):

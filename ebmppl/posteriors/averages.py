@@ -9,14 +9,14 @@ from ebmppl.arrays import Array, Key, Shape, backend, compiled, tree_map
 from ebmppl.density.batch import Batch
 from ebmppl.density.target import Target, Values, total
 from ebmppl.kernels.base import Kernel, advance, start, stepped
-from ebmppl.posteriors.base import Codes, Guided, VariationalInference
+from ebmppl.posteriors.base import Codes, VariationalInference, WeightedInference
 
 _DRAWS = 200
 _MAX_SPREAD = 0.5
 """Chains disagree if their means vary by this share of each one's own variance: an R-hat of 1.2."""
 
 
-def guided_means(batch: Batch, guide: Guided, summed: Collection[str]) -> Codes:
+def guided_means(batch: Batch, guide: WeightedInference, summed: Collection[str]) -> Codes:
     """A guide's codes, and from a fixed seed the means of the layers below that it leaves out."""
     codes = guide.inference.codes(batch, guide.weights)
     unobserved, ops, shape = batch.unobserved(summed), batch.model.ops, (_DRAWS, *batch.rows)

@@ -12,7 +12,7 @@ from ebmppl.density import exact
 from ebmppl.density.batch import Batch
 from ebmppl.density.target import Target, Values
 from ebmppl.errors import quoted
-from ebmppl.posteriors.factors import Factors, draw
+from ebmppl.posteriors.factors import Factors, draw, has_factor
 
 Weights = dict[str, Array]
 """A guide's own learned arrays."""
@@ -41,20 +41,22 @@ class Phase(NamedTuple):
 
 class Codes(NamedTuple):
     means: Values
-    is_unsettled: Array | None = None
+    is_unconverged: Array | None = None
     """For each row, whether its iteration ran out of steps."""
 
 
 class Inference(ABC):
     """Instances hold settings only, and are hashable."""
 
-    figure: ClassVar[str]
+    metric: ClassVar[str]
     """The name of `score` less log Z."""
-    takes_gaps: ClassVar[bool] = False
+    finds_modes: ClassVar[bool] = False
+    """Whether the model learns at the posterior's mode, where a free scale would run away."""
+    takes_missing: ClassVar[bool] = False
     """Whether it sees the data only through the posterior, and so never takes a gap for a 0."""
 
     @abstractmethod
-    def obstacle(self, posterior: Target) -> str | None:
+    def why_unsupported(self, posterior: Target) -> str | None:
         """Why this doesn't apply and what does, if it doesn't."""
 
     def init(self, key: Key, batch: Batch) -> Weights:
@@ -74,7 +76,7 @@ class Inference(ABC):
 class PointInference(Inference):
     """Gives one value for each hidden layer."""
 
-    figure = "log_joint"
+    metric = "log_joint"
 
     def score(self, key: Key, batch: Batch, weights: Weights) -> Array:
         return batch.posterior.log_density(self.codes(batch, weights).means)
@@ -83,7 +85,7 @@ class PointInference(Inference):
 class VariationalInference(Inference):
     """Gives a distribution, and with it a lower bound."""
 
-    figure = "elbo"
+    metric = "elbo"
 
     @abstractmethod
     def factors(self, batch: Batch, weights: Weights) -> Factors:
@@ -103,9 +105,9 @@ class Summed(Inference):
     """No guide at all: the hidden layers are summed out."""
 
     max_bits: int = MAX_TRAINING_BITS
-    figure, takes_gaps = "log_likelihood", True
+    metric, takes_missing = "log_likelihood", True
 
-    def obstacle(self, posterior: Target) -> str | None:
+    def why_unsupported(self, posterior: Target) -> str | None:
         if (plan := exact.plan(posterior)).num_states <= 2**self.max_bits:
             return None
         return (
@@ -127,14 +129,14 @@ class Summed(Inference):
 
 @array_tree
 @dataclass(frozen=True, eq=False)
-class Guided:
+class WeightedInference:
     """A way to infer, together with its weights."""
 
     inference: Inference = field(metadata={"static": True})
     weights: Weights
 
 
-def common_obstacle(posterior: Target, takes_clamps: bool = False) -> str | None:
+def why_no_guide_applies(posterior: Target, takes_clamps: bool = False) -> str | None:
     """What stops every guide."""
     if not posterior.layers:
         return "the data observe every site, so there is nothing to infer. Leave the guide out."
@@ -142,10 +144,11 @@ def common_obstacle(posterior: Target, takes_clamps: bool = False) -> str | None
     if names := [x.name for x in clamped if not takes_clamps or x.prior is not None]:
         other = "" if takes_clamps else "Use ebm.MeanFieldGuide(model). "
         return f"{quoted(names)} is partly clamped. {other}ebm.BlockGibbs(model) can sample it."
-    unfit = [x.name for x in posterior.layers if x.natural.power is not None]
-    if unfit := unfit + [c.left for c in posterior.couplings if not c.is_bilinear]:
+    fix = "Leave the guide out, or sample it with ebm.BlockGibbs(model)."
+    if unfit := [x for x in posterior.layers if not has_factor(x.family)]:
+        return f"{unfit[0].name!r} is {unfit[0].family.name}, for which no guide has a form. {fix}"
+    if names := [c.left for c in posterior.couplings if not c.is_bilinear]:
         return (
-            f"{quoted(unfit)} is Gamma, or is coupled to another hidden layer through a square or "
-            "a spike. Leave the guide out, or sample it with ebm.BlockGibbs(model)."
+            f"{quoted(names)} is coupled to another hidden layer through a square or a spike. {fix}"
         )
     return None

@@ -10,7 +10,7 @@ from ebmppl.errors import quoted
 from ebmppl.posteriors.factors import Factor, Factors
 
 
-def obstacle(target: Target) -> str | None:
+def why_unsupported(target: Target) -> str | None:
     if target.remainder is not None:
         return (
             f"{quoted(target.remainder.free_sites)} enters terms with no declared structure, whose "
@@ -19,6 +19,11 @@ def obstacle(target: Target) -> str | None:
     for layer in target.layers:
         if layer.prior is not None and not isinstance(layer.prior, ScaleMixture):
             return f"{layer.name!r} is non-negative, and a Normal is not. Use ebm.MAPGuide(model)."
+        if not layer.family.absorbs_squares and target.links_from(layer.name):
+            return (
+                f"{layer.name!r} is {layer.family.name}, and its children would take it out of "
+                "that family. Use ebm.AmortizedGuide(model)."
+            )
         if layer.family.group_size > 1 and target.links_from(layer.name):
             return (
                 f"the units of {layer.name!r} come in groups, and compete to explain their "
@@ -30,7 +35,9 @@ def obstacle(target: Target) -> str | None:
 def is_elbo(target: Target) -> bool:
     """Whether `lower_bound` is the ELBO itself, and not a bound on that."""
     has_no_slack = all(x.prior is None for x in target.layers)
-    return obstacle(target) is None and has_no_slack and all(x.is_normal for x in target.links)
+    return (
+        why_unsupported(target) is None and has_no_slack and all(x.is_normal for x in target.links)
+    )
 
 
 def lower_bound(target: Target, factors: Factors) -> Array:
@@ -60,33 +67,35 @@ def mean_squares(prior: ScaleMixture, factor: Factor) -> Array:
     return (factor.mean - prior.loc) ** 2 + factor.variance
 
 
-def link_slopes(link: Link, factors: Factors) -> tuple[Array, Array]:
+def link_derivatives(link: Link, factors: Factors) -> tuple[Array, Array]:
     """The slope and the curvature of a link's part of the bound, in each unit's drive."""
     parent, child = factors[link.parent], _child_mean(link, factors)
-    drive = link.drive(parent.mean)
+    predictor = link.predictor(parent.mean)
     if link.is_normal:
-        return link.precision * (child - drive), link.precision
-    size = _drive_size(link, parent, drive)
-    precision = link.scaled(backend(drive).xp.tanh(size / 2) / (2 * size))
-    return link.scaled(child - 0.5) - precision * drive, precision
+        return link.precision * (child - predictor), link.precision
+    size = _predictor_size(link, parent, predictor)
+    precision = link.scaled(backend(predictor).xp.tanh(size / 2) / (2 * size))
+    return link.scaled(child - 0.5) - precision * predictor, precision
 
 
 def _link_term(link: Link, factors: Factors) -> Array:
     parent, child = factors[link.parent], _child_mean(link, factors)
-    drive = link.drive(parent.mean)
+    predictor = link.predictor(parent.mean)
     if not link.is_normal:
-        size = _drive_size(link, parent, drive)
-        return link.scaled((child - 0.5) * drive + size / 2 - backend(size).softplus(size)).sum(-1)
+        size = _predictor_size(link, parent, predictor)
+        return link.scaled((child - 0.5) * predictor + size / 2 - backend(size).softplus(size)).sum(
+            -1
+        )
     misfit = parent.misfit(link)
     if link.value is None:
         misfit = misfit + (link.precision * factors[link.child].variance).sum(-1)
-    return link.log_prob(drive, child) - 0.5 * misfit
+    return link.log_prob(predictor, child) - 0.5 * misfit
 
 
 def _child_mean(link: Link, factors: Factors) -> Array:
     return factors[link.child].mean if link.value is None else link.value
 
 
-def _drive_size(link: Link, parent: Factor, drive: Array) -> Array:
+def _predictor_size(link: Link, parent: Factor, predictor: Array) -> Array:
     """The root of the drive's mean square."""
-    return (drive * drive + link.drive_variance(parent.variance) + 1e-12) ** 0.5
+    return (predictor * predictor + link.predictor_variance(parent.variance) + 1e-12) ** 0.5

@@ -6,8 +6,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from ebmppl.arrays import Array, Key, Shape, array_tree, backend
-from ebmppl.density import families, gaussian
-from ebmppl.density.families import HALF_LOG_TWO_PI, Family, Natural
+from ebmppl.density import gaussian
+from ebmppl.density.families import Family, Linear
+from ebmppl.density.families.base import Natural
+from ebmppl.density.families.normal import HALF_LOG_TWO_PI, Normal
+from ebmppl.density.families.spike_and_slab import nonzero
 from ebmppl.density.links import Link
 from ebmppl.density.target import Values
 from ebmppl.density.terms import Layer
@@ -35,23 +38,24 @@ class Factor(ABC):
     def log_probs(self, x: Array) -> tuple[Array | float, Array | float]:
         """Those of the discrete part of `x`, and of the continuous part given that."""
 
+    @abstractmethod
+    def unit_expectations(self, natural: Natural) -> Array:
+        """The mean of η · T(x) for each unit."""
+
     def expected(self, natural: Natural) -> Array:
-        """The mean of a layer's own term."""
-        units = natural.linear * self.mean
-        if natural.precision is not None:
-            units = units - 0.5 * natural.precision * (self.mean**2 + self.variance)
-        return units.sum(-1)
+        """The mean of a layer's own term. Its base measure is left out here and of `entropy`."""
+        return self.unit_expectations(natural).sum(-1)
 
     def distance(self, other: Factor) -> Array:
         """The largest gap between the means, on the scale of the units."""
-        return backend(self.mean).xp.max(abs(self.mean - other.mean) / self._unit, axis=-1)
+        return backend(self.mean).xp.max(abs(self.mean - other.mean) / self.typical_size, axis=-1)
 
     def misfit(self, link: Link) -> Array:
         """Σ precision · the variance of the drive, over the units of a link's child."""
         return (self.variance * link.curvature(link.precision)).sum(-1)
 
     @property
-    def _unit(self) -> Array | float:
+    def typical_size(self) -> Array | float:
         return 1.0
 
 
@@ -67,20 +71,26 @@ class Discrete(Factor):
 
     @property
     def variance(self) -> Array:
-        return (1 if isinstance(self.family, families.Spin) else self.mean) - self.mean**2
+        return self.family.variance(self.natural)
 
     @property
     def natural(self) -> Natural:
-        return Natural(self.linear)
+        return Linear(self.linear)
+
+    def unit_expectations(self, natural: Natural) -> Array:
+        return natural.linear * self.mean
 
     def entropy(self) -> Array:
-        return -self.log_probs(self.mean)[0]
+        return self._log_normalizer() - self.expected(self.natural)
 
     def sample(self, key: Key, shape: Shape) -> Array:
-        return self.family.sample(key, Natural(backend(key).stop_gradient(self.linear)), shape)
+        return self.family.sample(key, Linear(backend(key).stop_gradient(self.linear)), shape)
 
     def log_probs(self, x: Array) -> tuple[Array, float]:
-        return (self.linear * x).sum(-1) - self.family.log_normalizer(self.natural).sum(-1), 0.0
+        return self.family.unit_scores(self.natural, x).sum(-1) - self._log_normalizer(), 0.0
+
+    def _log_normalizer(self) -> Array:
+        return self.family.log_normalizer(self.natural).sum(-1)
 
 
 @array_tree
@@ -95,11 +105,14 @@ class Gaussian(Factor):
 
     @property
     def natural(self) -> Natural:
-        return families.Normal().natural(self.mean, self.scale)
+        return Normal().natural(self.mean, self.scale)
 
     @property
-    def _unit(self) -> Array:
+    def typical_size(self) -> Array:
         return self.scale + abs(self.mean)
+
+    def unit_expectations(self, natural: Natural) -> Array:
+        return _quadratic_mean(self, natural)
 
     def entropy(self) -> Array:
         return (0.5 - self.unit_log_probs(self.mean)).sum(-1)
@@ -145,7 +158,7 @@ class JointGaussian(Gaussian):
 class Spiked(Factor):
     """Each spike is kept with its slabs, which are Normal if it is on."""
 
-    family: families.SpikeAndSlab = field(metadata={"static": True})
+    family: Family = field(metadata={"static": True})
     logits: Array
     """One for each pool."""
     slab: Gaussian
@@ -154,7 +167,7 @@ class Spiked(Factor):
     mean: Array
 
     @classmethod
-    def of(cls, family: families.SpikeAndSlab, logits: Array, slab: Gaussian) -> Spiked:
+    def of(cls, family: Family, logits: Array, slab: Gaussian) -> Spiked:
         rate = family.for_units(backend(logits).sigmoid(logits))
         return cls(family, logits, slab, rate, rate * slab.mean)
 
@@ -168,11 +181,11 @@ class Spiked(Factor):
         return self.family.natural(self.slab.mean, self.slab.scale, logits)
 
     @property
-    def _unit(self) -> Array:
-        return self.slab._unit
+    def typical_size(self) -> Array:
+        return self.slab.typical_size
 
-    def expected(self, natural: Natural) -> Array:
-        return super().expected(natural) + (natural.gate * self.rate).sum(-1)
+    def unit_expectations(self, natural: Natural) -> Array:
+        return _quadratic_mean(self, natural) + natural.gate * self.rate
 
     def entropy(self) -> Array:
         slabs = self.rate * (0.5 - self.slab.unit_log_probs(self.slab.mean))
@@ -182,7 +195,7 @@ class Spiked(Factor):
         ops, pools = backend(key), (*shape[:-1], self.logits.shape[-1])
         spike_key, slab_key = ops.split(key)
         spikes = ops.bernoulli(spike_key, ops.stop_gradient(self.logits), pools)
-        return self.family.for_units(spikes) * families.nonzero(self.slab.sample(slab_key, shape))
+        return self.family.for_units(spikes) * nonzero(self.slab.sample(slab_key, shape))
 
     def log_probs(self, x: Array) -> tuple[Array, Array]:
         return self._spike_log_prob(x != 0), (self.slab.unit_log_probs(x) * (x != 0)).sum(-1)
@@ -211,14 +224,12 @@ class Clamped(Factor):
         return self.layer.natural
 
     @property
-    def _unit(self) -> Array | float:
-        return self.free._unit
+    def typical_size(self) -> Array | float:
+        return self.free.typical_size
 
-    def expected(self, natural: Natural) -> Array:
-        if not isinstance(self.free, Spiked):
-            return super().expected(natural)
-        rate = backend(self.mean).xp.where(self.layer.mask, 1.0 * (self.mean != 0), self.free.rate)
-        return super().expected(natural) + (natural.gate * rate).sum(-1)
+    def unit_expectations(self, natural: Natural) -> Array:
+        layer, free = self.layer, self.free.unit_expectations(natural)
+        return backend(free).xp.where(layer.mask, layer.family.tilt(natural, layer.value), free)
 
     def entropy(self) -> Array:
         return self.layer.log_normalizer() - self.expected(self.natural)
@@ -238,13 +249,21 @@ def factor_for(layer: Layer, natural: Natural) -> Factor:
     return Clamped(layer.with_natural(natural), free, layer.pinned(free.mean))
 
 
+def has_factor(family: Family) -> bool:
+    """Whether one of the factors here can stand for a layer of this family."""
+    return family.is_discrete or family.has_precision
+
+
 def factor_of(family: Family, natural: Natural) -> Factor:
-    if natural.precision is None:
+    if family.is_discrete:
         return Discrete(family, natural.linear, family.mean(natural))
     slab = Gaussian(natural.linear / natural.precision, natural.precision**-0.5)
-    if isinstance(family, families.SpikeAndSlab):
-        return Spiked.of(family, family.spike_logits(natural), slab)
-    return slab
+    return Spiked.of(family, family.spike_logits(natural), slab) if family.has_spikes else slab
+
+
+def _quadratic_mean(factor: Factor, natural: Natural) -> Array:
+    squares = factor.mean**2 + factor.variance
+    return natural.linear * factor.mean - 0.5 * natural.precision * squares
 
 
 def means_of(factors: Factors) -> Values:

@@ -10,14 +10,15 @@ import numpy as np
 from ebmppl.arrays import Array, Key, Shape, detached, tree_map
 from ebmppl.density import gaussian
 from ebmppl.density.batch import Batch
-from ebmppl.density.families import Natural, Normal
+from ebmppl.density.families import plus
+from ebmppl.density.families.base import Natural
 from ebmppl.density.graph import sweep_order
-from ebmppl.density.path import spread
 from ebmppl.density.priors import ScaleMixture
+from ebmppl.density.references import made_proper
 from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.posteriors import bound
-from ebmppl.posteriors.base import Codes, Phase, VariationalInference, Weights, common_obstacle
+from ebmppl.posteriors.base import Codes, Phase, VariationalInference, Weights, why_no_guide_applies
 from ebmppl.posteriors.factors import (
     Factor,
     Factors,
@@ -27,7 +28,7 @@ from ebmppl.posteriors.factors import (
     factor_for,
     means_of,
 )
-from ebmppl.posteriors.settling import Budget, by_row, settle
+from ebmppl.posteriors.iteration import Budget, by_row, iterate
 
 _FIRST_STEP = 0.5
 
@@ -35,10 +36,12 @@ _FIRST_STEP = 0.5
 @dataclass(frozen=True)
 class MeanField(VariationalInference):
     budget: Budget
-    takes_gaps = True
+    takes_missing = True
 
-    def obstacle(self, posterior: Target) -> str | None:
-        return common_obstacle(posterior, takes_clamps=True) or bound.obstacle(posterior)
+    def why_unsupported(self, posterior: Target) -> str | None:
+        return why_no_guide_applies(posterior, takes_clamps=True) or bound.why_unsupported(
+            posterior
+        )
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
         """At a fixed point the bound is flat in the factors, so no gradient need pass through."""
@@ -48,8 +51,8 @@ class MeanField(VariationalInference):
         return Phase(log_mass, means_of(factors), lambda key: draw(key, factors, batch.rows))
 
     def codes(self, batch: Batch, weights: Weights) -> Codes:
-        factors, is_unsettled = solve(batch.posterior, batch.rows, self.budget)
-        return Codes(means_of(factors), is_unsettled)
+        factors, is_unconverged = solve(batch.posterior, batch.rows, self.budget)
+        return Codes(means_of(factors), is_unconverged)
 
     def factors(self, batch: Batch, weights: Weights) -> Factors:
         return solve(batch.posterior, batch.rows, self.budget)[0]
@@ -108,13 +111,13 @@ def solve(
         return new, distance > budget.tolerance
 
     narrowed = None if covariances else Target.rows
-    state, is_unsettled = settle(
+    state, is_unconverged = iterate(
         advance, target, _State(factors, damping), rows, budget, 1, narrowed
     )
     joint = {
         n: JointGaussian(state.factors[n].mean, c.scale, c.root) for n, c in covariances.items()
     }
-    return state.factors | joint, is_unsettled
+    return state.factors | joint, is_unconverged
 
 
 def _sweep(
@@ -155,10 +158,10 @@ def _best_natural(target: Target, layer: Layer, factors: Factors) -> Natural:
     """For each unit, the best factor if no other unit changed."""
     own, natural = factors[layer.name], _under_the_rest(target, layer, factors)
     for link in target.links_from(layer.name):
-        slope, precision = bound.link_slopes(link, factors)
+        gradient, precision = bound.link_derivatives(link, factors)
         curvature = link.curvature(precision)
-        linear = link.pulled_back(slope) + curvature * own.mean
-        natural = natural.plus(layer.family.quadratic(linear, curvature))
+        linear = link.pulled_back(gradient) + curvature * own.mean
+        natural = plus(natural, layer.family.quadratic(linear, curvature))
     return natural
 
 
@@ -167,22 +170,19 @@ def _under_the_rest(target: Target, layer: Layer, factors: Factors) -> Natural:
     own, name = factors[layer.name], layer.name
     natural = target.conditional(name, means_of(factors)).natural
     if (coupling := target.self_coupling(name)) is not None:
-        natural = natural.plus(Natural(coupling.field_from(name, own.mean)))
+        natural = plus(natural, {"linear": coupling.field_from(name, own.mean)})
     if isinstance(layer.prior, ScaleMixture):
         precision = layer.prior.precision_at(bound.mean_squares(layer.prior, own))
-        natural = natural.plus(Natural(precision * layer.prior.loc, precision))
+        natural = plus(natural, layer.family.quadratic(precision * layer.prior.loc, precision))
     return natural
 
 
 def _ascended(target: Target, layer: Layer, factors: Factors, covariance: _Covariance) -> Factor:
-    mean, (linear, precision, *_) = (
-        factors[layer.name].mean,
-        _under_the_rest(target, layer, factors),
-    )
+    mean, (linear, precision) = factors[layer.name].mean, _under_the_rest(target, layer, factors)
     links = target.links_from(layer.name)
-    pulls = [link.pulled_back(bound.link_slopes(link, factors)[0]) for link in links]
-    slope = total([linear - precision * mean, *pulls])
-    return Gaussian(mean + gaussian.times(slope, covariance.ascent), covariance.scale)
+    pulls = [link.pulled_back(bound.link_derivatives(link, factors)[0]) for link in links]
+    gradient = total([linear - precision * mean, *pulls])
+    return Gaussian(mean + gaussian.times(gradient, covariance.ascent), covariance.scale)
 
 
 def _interacts(target: Target, name: str) -> bool:
@@ -191,7 +191,7 @@ def _interacts(target: Target, name: str) -> bool:
 
 def _is_joint(target: Target, layer: Layer) -> bool:
     links = target.links_from(layer.name)
-    is_plain = isinstance(layer.family, Normal) and target.self_coupling(layer.name) is None
+    is_plain = layer.family.is_gaussian and target.self_coupling(layer.name) is None
     are_dense = bool(links) and all(x.is_normal and x.pattern is None for x in links)
     return is_plain and are_dense and layer.mask is None
 
@@ -216,4 +216,4 @@ def _covariance(target: Target, layer: Layer) -> _Covariance:
 def _first_factor(layer: Layer) -> Factor:
     if isinstance(layer.prior, ScaleMixture):
         return Gaussian(layer.prior.loc, layer.prior.base_precision**-0.5)
-    return factor_for(layer, spread(layer, 1.0).natural)
+    return factor_for(layer, made_proper(layer, 1.0).natural)

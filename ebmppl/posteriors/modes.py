@@ -7,25 +7,24 @@ from dataclasses import dataclass
 from ebmppl.arrays import Key, Shape, detached
 from ebmppl.density import gaussian
 from ebmppl.density.batch import Batch
-from ebmppl.density.families import Normal
 from ebmppl.density.target import Target, Values
 from ebmppl.posteriors import proximal, splitting
-from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, common_obstacle
-from ebmppl.posteriors.settling import Budget
+from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, why_no_guide_applies
+from ebmppl.posteriors.iteration import Budget
 
 
 @dataclass(frozen=True)
 class Mode(PointInference):
     budget: Budget
-    takes_gaps = True
+    finds_modes = takes_missing = True
 
-    def obstacle(self, posterior: Target) -> str | None:
-        if unfit := [x.name for x in posterior.layers if not isinstance(x.family, Normal)]:
+    def why_unsupported(self, posterior: Target) -> str | None:
+        if unfit := [x for x in posterior.layers if not x.family.is_gaussian]:
             return (
-                f"{unfit[0]!r} is discrete, or has spikes, or is Gamma, so no gradient leads to "
-                "its mode. Use ebm.MeanFieldGuide(model), or leave the guide out."
+                f"{unfit[0].name!r} is {unfit[0].family.name}, so no gradient leads to its mode. "
+                "Use ebm.MeanFieldGuide(model), or leave the guide out."
             )
-        return common_obstacle(posterior)
+        return why_no_guide_applies(posterior)
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
         posterior = batch.posterior

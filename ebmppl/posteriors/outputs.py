@@ -8,7 +8,6 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from ebmppl.arrays import Array, Shape, backend
-from ebmppl.density.families import SpikeAndSlab
 from ebmppl.density.terms import Layer
 from ebmppl.errors import quoted
 from ebmppl.posteriors.factors import Factor, Factors, Gaussian, Spiked, factor_of
@@ -18,10 +17,10 @@ _MIN_SCALE = 1e-6
 
 def widths(layer: Layer) -> dict[str, int]:
     """The parameters of a layer's factor, in order, and the size of each."""
-    if layer.family.states is not None:
+    if layer.family.is_discrete:
         return {"logits": layer.size}
     slab = {"loc": layer.size, "scale": layer.size}
-    return {"logits": layer.num_groups, **slab} if isinstance(layer.family, SpikeAndSlab) else slab
+    return {"logits": layer.num_groups, **slab} if layer.family.has_spikes else slab
 
 
 def total_width(layers: Sequence[Layer]) -> int:
@@ -51,17 +50,17 @@ def _factor(output: Any, layer: Layer, rows: Shape) -> Factor:
         parts = [_flat(x, size, [layer], rows) for x, size in zip(output, sizes, strict=True)]
     else:
         parts = _split(_flat(output, sum(sizes), [layer], rows), sizes)
-        if family.states is None:
+        if not family.is_discrete:
             parts[-1] = backend(parts[-1]).softplus(parts[-1]) + _MIN_SCALE
-    if family.states is not None:
-        return factor_of(family, family.natural(parts[0], None))
+    if family.is_discrete:
+        return factor_of(family, family.natural(parts[0]))
     ops, slab = backend(parts[-1]), Gaussian(*parts[-2:])
     if isinstance(output, tuple | list) and ops.is_concrete(slab.scale) and (slab.scale <= 0).any():
         raise ValueError(
             f"The encoder returns a scale for {layer.name!r} that isn't positive. Pass it through "
             "exp or softplus, or return one array, whose last part is then put through softplus."
         )
-    return Spiked.of(family, parts[0], slab) if isinstance(family, SpikeAndSlab) else slab
+    return Spiked.of(family, parts[0], slab) if family.has_spikes else slab
 
 
 def _split(x: Array, sizes: list[int], merged: bool = False) -> list[Array]:

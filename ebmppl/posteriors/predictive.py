@@ -9,28 +9,29 @@ import numpy as np
 
 from ebmppl.arrays import Array, Key, backend, detached
 from ebmppl.density.batch import Batch
-from ebmppl.density.families import Natural
 from ebmppl.density.links import Link
 from ebmppl.density.target import Target
 from ebmppl.density.terms import Layer
 from ebmppl.posteriors import modes
 from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights
-from ebmppl.posteriors.settling import Budget, by_row
+from ebmppl.posteriors.iteration import Budget, by_row
 from ebmppl.posteriors.stages import Stage
 
 
 @dataclass(frozen=True)
-class Predictor(PointInference):
+class ModeEncoder(PointInference):
     budget: Budget
     """For the codes that it learns from."""
     num_refinements: int
 
+    finds_modes = True
+
     @abstractmethod
     def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array: ...
 
-    def obstacle(self, posterior: Target) -> str | None:
+    def why_unsupported(self, posterior: Target) -> str | None:
         if len(posterior.layers) == len(posterior.links) == 1:
-            return modes.Mode(self.budget).obstacle(posterior)
+            return modes.Mode(self.budget).why_unsupported(posterior)
         return (
             "it needs one hidden layer, whose value goes unchanged to one observed "
             "ebm.LinearNormal. Use ebm.MAPGuide(model) if the codes are real, and else leave the "
@@ -54,7 +55,7 @@ class Predictor(PointInference):
         guess = self.predicted(detached(layer), self._seen(link), weights)
         start = detached(guess)
         if pulls:
-            pull = Natural(alpha * start, alpha + 0 * layer.natural.precision)
+            pull = layer.family.quadratic(alpha * start, alpha + 0 * layer.natural.precision)
             fixed = fixed.with_layers([fixed.layers[0].plus(detached(pull))])
         budget, first = self.budget.in_training(), {layer.name: start}
         codes = modes.solve(fixed, batch.rows, budget, first).means
@@ -67,7 +68,7 @@ class Predictor(PointInference):
 
 
 @dataclass(frozen=True)
-class PSD(Predictor):
+class PSD(ModeEncoder):
     """Predictive sparse decomposition (Kavukcuoglu, Ranzato and LeCun 2008)."""
 
     alpha: float
@@ -78,13 +79,13 @@ class PSD(Predictor):
         """Small enough that tanh starts out nearly linear, and few codes are shrunk to 0."""
         (link,), xp = batch.posterior.links, batch.model.ops.xp
         squares = (link.weight * link.weight).reshape((len(link.weight), -1)).sum(-1)
-        slopes, ones = 0.25 / xp.where(squares > 0, squares, 1.0), xp.ones_like(squares)
+        scales, ones = 0.25 / xp.where(squares > 0, squares, 1.0), xp.ones_like(squares)
         weights = {"bias": 0 * ones, "gain": ones}
         if self.encoder == "shrink":
             weights["log_threshold"] = -2 * ones
         if self.is_tied:
-            return weights | {"log_slope": xp.log(slopes)}
-        return weights | {"weight": _each_atom(link.weight, slopes)}
+            return weights | {"log_slope": xp.log(scales)}
+        return weights | {"weight": _each_atom(link.weight, scales)}
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
         return self._phase(batch, weights, self.alpha, pulls=True)
@@ -109,13 +110,13 @@ class PSD(Predictor):
 
 
 @dataclass(frozen=True)
-class LISTA(Predictor):
+class LISTA(ModeEncoder):
     """Learned iterative shrinkage and thresholding (Gregor and LeCun 2010)."""
 
     num_layers: int
 
-    def obstacle(self, posterior: Target) -> str | None:
-        if (found := super().obstacle(posterior)) is not None:
+    def why_unsupported(self, posterior: Target) -> str | None:
+        if (found := super().why_unsupported(posterior)) is not None:
             return found
         (layer,), (link,) = posterior.layers, posterior.links
         is_sharp = layer.is_bare and layer.prior is not None and layer.prior.is_sharp
@@ -145,10 +146,10 @@ class LISTA(Predictor):
     def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array:
         assert layer.prior is not None
         steps = backend(link.value).xp.exp(weights["log_step"])
-        drive = (link.value - link.bias) @ weights["weight"].mT
-        codes = layer.prior.shrunk(drive, steps[0])
+        predictor = (link.value - link.bias) @ weights["weight"].mT
+        codes = layer.prior.shrunk(predictor, steps[0])
         for i in range(1, self.num_layers):
-            codes = layer.prior.shrunk(drive + codes @ weights["lateral"], steps[i])
+            codes = layer.prior.shrunk(predictor + codes @ weights["lateral"], steps[i])
         return codes
 
 

@@ -13,7 +13,7 @@ from ebmppl.arrays import Array, Shape, tree_map
 from ebmppl.density.priors import ScaleMixture
 from ebmppl.density.target import Target, Values, total
 from ebmppl.density.terms import Layer
-from ebmppl.posteriors.settling import Budget, by_row, settle
+from ebmppl.posteriors.iteration import Budget, by_row, iterate
 
 
 class _State(NamedTuple):
@@ -51,13 +51,13 @@ def solve(
     def advance(_: None, state: _State, count: Any) -> tuple[_State, Array]:
         old, ahead, age, step = state
         strides = {name: step[..., None] / metric[name] for name in ahead}
-        slope = ops.grad(smooth.log_density, ahead)
-        moved = tree_map(lambda x, stride, g: x + stride * g, ahead, strides, slope)
+        gradient = ops.grad(smooth.log_density, ahead)
+        moved = tree_map(lambda x, stride, g: x + stride * g, ahead, strides, gradient)
         new = {n: sharp[n].shrunk(x, strides[n]) if n in sharp else x for n, x in moved.items()}
-        height, new_slope = ops.value_and_grad(smooth.log_density, new)
+        height, new_gradient = ops.value_and_grad(smooth.log_density, new)
         change, progress = _minus(new, ahead), _minus(new, old)
         # Unlike a test on the heights, one on the slopes isn't swamped by rounding.
-        fits = step * dot(_minus(slope, new_slope), change) <= 1.001 * dot(change, change, 1)
+        fits = step * dot(_minus(gradient, new_gradient), change) <= 1.001 * dot(change, change, 1)
         fits = fits & xp.isfinite(height)
         age = xp.where(dot(change, progress, 1) < 0, 0.0, age + 1)
         momentum = (age / (age + 3))[..., None]
@@ -66,14 +66,14 @@ def solve(
         restraint = size(_minus(kink, ops.grad(own_terms, new)))
         limit = budget.tolerance * xp.where(restraint > 0, restraint, first_pull) + floor
         taken, refused = _State(new, onward, age, 1.05 * step), state._replace(step=0.5 * step)
-        is_moving = (~fits | (size(_minus(new_slope, kink)) > limit)) & xp.isfinite(first_pull)
+        is_moving = (~fits | (size(_minus(new_gradient, kink)) > limit)) & xp.isfinite(first_pull)
         return by_row(fits, taken, refused), is_moving
 
     values, zero = zeros if start is None else start, xp.zeros_like(first_pull)
-    state, is_unsettled = settle(
+    state, is_unconverged = iterate(
         advance, None, _State(values, values, zero, zero + 1), rows, budget
     )
-    return state.values, is_unsettled
+    return state.values, is_unconverged
 
 
 def _minus(a: Values, b: Values) -> Values:

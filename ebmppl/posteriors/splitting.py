@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ebmppl.arrays import Array, Shape, backend, tree_map
 from ebmppl.density.target import Target, Values
 from ebmppl.density.terms import Layer
-from ebmppl.posteriors.settling import Budget, settle
+from ebmppl.posteriors.iteration import Budget, iterate
 
 _RELAXATION = 1.8
 _STRIDE = 5
@@ -78,8 +78,8 @@ def solve(
     z = xp.zeros_like(problem.step) if start is None else start[layer.name]
     pulled = z + ((data - z @ forward) @ backward) * (1 / rho)
     y = z + (pulled - _shrunk(problem, pulled))
-    y, is_unsettled = settle(advance, problem, y, rows, budget, _STRIDE, _narrowed)
-    return {layer.name: _shrunk(problem, y)}, is_unsettled
+    y, is_unconverged = iterate(advance, problem, y, rows, budget, _STRIDE, _narrowed)
+    return {layer.name: _shrunk(problem, y)}, is_unconverged
 
 
 def _whitened(target: Target, rows: Shape) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from ebmppl.arrays import Array, array_tree, backend
-from ebmppl.density.families import Natural, OneHot
+from ebmppl.density.families import Family, Linear
 from ebmppl.density.links import Link
 from ebmppl.density.operators import Operator
 
@@ -19,8 +19,8 @@ class Stage:
 
     weight: Array
     bias: Array
-    activation: str | OneHot = field(metadata={"static": True})
-    """One of `ACTIVATIONS`, "shrink", or a softmax over groups."""
+    activation: str | Family = field(metadata={"static": True})
+    """One of `ACTIVATIONS`, "shrink", or a discrete family, for its means."""
     pattern: Operator | None = field(default=None, metadata={"static": True})
     is_transposed: bool = field(default=False, metadata={"static": True})
     gain: Array | None = None
@@ -60,22 +60,22 @@ class Stage:
         y = y if self.gain is None else self.gain * y
         return backend(y).xp.clip(y, min=0.0) if self.is_clipped else y
 
-    def slopes(self, y: Array) -> Array:
+    def derivative(self, y: Array) -> Array:
         """The derivative of one of `ACTIVATIONS`, from its output."""
         if self.activation in ("relu", "linear"):
             return backend(y).asarray((y > 0) | (self.activation == "linear"), y)
         return y * (1 - y) if self.activation == "sigmoid" else 1 - y * y
 
-    def activated(self, drive: Array) -> Array:
-        ops, kind = backend(drive), self.activation
-        if isinstance(kind, OneHot):
-            means = kind.mean(Natural(drive))
+    def activated(self, predictor: Array) -> Array:
+        ops, kind = backend(predictor), self.activation
+        if isinstance(kind, Family):
+            means = kind.mean(Linear(predictor))
             return kind.grouped(means).sum(-1) if self.is_pooled else means
         if kind == "shrink":
-            return ops.soft_threshold(drive, abs(self.threshold))
+            return ops.soft_threshold(predictor, abs(self.threshold))
         if kind == "relu":
-            return ops.xp.clip(drive, min=0.0)
-        return {"sigmoid": ops.sigmoid, "tanh": ops.xp.tanh, "linear": lambda x: x}[kind](drive)
+            return ops.xp.clip(predictor, min=0.0)
+        return {"sigmoid": ops.sigmoid, "tanh": ops.xp.tanh, "linear": lambda x: x}[kind](predictor)
 
     def centered(self, mean: Array) -> Stage:
         """The same function of x − mean."""

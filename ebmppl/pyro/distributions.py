@@ -1,34 +1,18 @@
-"""Layer distributions that Pyro lacks."""
+"""The distributions that ebmppl adds to Pyro."""
 
 from __future__ import annotations
 
-import copy
 from typing import Any, ClassVar, Self
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
 
 from ebmppl.arrays import Array, Shape, torch_backend
-from ebmppl.density import families
-from ebmppl.ppl import distributions
-from ebmppl.pyro.directed import (
-    GroupLaplace,
-    LinearBernoulli,
-    LinearNormal,
-    SpikeAndSlab,
-    unit_norm,
-)
-from ebmppl.pyro.supports import InFamily
-
-__all__ = [
-    "GroupLaplace",
-    "LinearBernoulli",
-    "LinearNormal",
-    "OneHot",
-    "SpikeAndSlab",
-    "Spin",
-    "unit_norm",
-]
+from ebmppl.density.families import spin
+from ebmppl.internals import of_pyro
+from ebmppl.ppl.language import distributions as shared
+from ebmppl.pyro.constraints import InFamily
+from ebmppl.pyro.constraints import unit_norm as unit_norm
 
 
 class _Discrete(TorchDistribution):
@@ -36,9 +20,8 @@ class _Discrete(TorchDistribution):
     has_enumerate_support = True
 
     def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
-        expanded = copy.copy(self)
+        expanded = of_pyro.with_batch_shape(self, torch.Size(batch_shape))
         expanded.logits = self.logits.expand((*batch_shape, *self.event_shape))
-        expanded._batch_shape = torch.Size(batch_shape)
         return expanded
 
     def sample(self, sample_shape: Shape = ()) -> Array:
@@ -50,17 +33,17 @@ class _Discrete(TorchDistribution):
         return self._log_prob(value)
 
 
-class Spin(distributions.Spin, _Discrete):
-    __doc__ = distributions.Spin.__doc__
+class Spin(shared.Spin, _Discrete):
+    __doc__ = shared.Spin.__doc__
     arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.real}
-    support = InFamily(families.Spin())
+    support = InFamily(spin.Spin())
 
     def __init__(self, logits: Array, *, validate_args: bool | None = None) -> None:
         super().__init__(*map(torch.Size, self._set(logits)), validate_args=validate_args)
 
 
-class OneHot(distributions.OneHot, _Discrete):
-    __doc__ = distributions.OneHot.__doc__
+class OneHot(shared.OneHot, _Discrete):
+    __doc__ = shared.OneHot.__doc__
     arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.real_vector}
 
     def __init__(
@@ -71,3 +54,93 @@ class OneHot(distributions.OneHot, _Discrete):
     @constraints.dependent_property(is_discrete=True, event_dim=1)
     def support(self) -> constraints.Constraint:
         return InFamily(self.family)
+
+
+class AsGiven(TorchDistribution):
+    """A distribution that keeps its arguments as they were given, whatever its batch shape."""
+
+    _ops = torch_backend
+
+    def __init__(self, batch_shape: Shape, event_shape: Shape, validate_args: bool | None) -> None:
+        super().__init__(torch.Size(batch_shape), torch.Size(event_shape), validate_args)
+
+    def expand(self, batch_shape: Shape, _instance: Any = None) -> Self:
+        if torch.broadcast_shapes(self.batch_shape, batch_shape) != tuple(batch_shape):
+            raise ValueError(f"The batch shape {self.batch_shape} can't expand to {batch_shape}.")
+        return of_pyro.with_batch_shape(self, torch.Size(batch_shape))
+
+    def sample(self, sample_shape: Shape = ()) -> Array:
+        return self._draw(torch_backend.key(None), self._extended_shape(sample_shape)).detach()
+
+    def rsample(self, sample_shape: Shape = ()) -> Array:
+        if not self.has_rsample:
+            raise NotImplementedError(f"{type(self).__name__} can't be reparametrized.")
+        return self._draw(torch_backend.key(None), self._extended_shape(sample_shape))
+
+    def log_prob(self, value: Array) -> Array:
+        if self._validate_args:
+            self._validate_sample(value)
+        return self._log_prob(value)
+
+
+class SpikeAndSlab(shared.SpikeAndSlab, AsGiven):
+    __doc__ = shared.SpikeAndSlab.__doc__
+    arg_constraints: ClassVar[dict[str, Any]] = {
+        "logits": constraints.real,
+        "loc": constraints.real,
+        "scale": constraints.positive,
+    }
+
+    def __init__(
+        self,
+        logits: Array,
+        loc: Array,
+        scale: Array,
+        pool_size: int = 1,
+        *,
+        validate_args: bool | None = None,
+    ) -> None:
+        AsGiven.__init__(self, *self._set(logits, loc, scale, pool_size), validate_args)
+
+    @constraints.dependent_property(is_discrete=False)
+    def support(self) -> constraints.Constraint:
+        return InFamily(self.family)
+
+
+class GroupLaplace(shared.GroupLaplace, AsGiven):
+    __doc__ = shared.GroupLaplace.__doc__
+    arg_constraints: ClassVar[dict[str, Any]] = {"scale": constraints.positive}
+    support = constraints.real_vector
+    has_rsample = True
+
+    def __init__(self, scale: Array, group_size: int, *, validate_args: bool | None = None) -> None:
+        AsGiven.__init__(self, *self._set(scale, group_size), validate_args)
+
+
+class LinearNormal(shared.LinearNormal, AsGiven):
+    __doc__ = shared.LinearNormal.__doc__
+    arg_constraints: ClassVar[dict[str, Any]] = {"scale": constraints.positive}
+    support = constraints.real_vector
+    has_rsample = True
+
+    def __init__(
+        self,
+        codes: Array,
+        dictionary: Array,
+        scale: Array,
+        bias: Array = 0.0,
+        *,
+        validate_args: bool | None = None,
+    ) -> None:
+        AsGiven.__init__(self, *self._set(codes, dictionary, scale, bias), validate_args)
+
+
+class LinearBernoulli(shared.LinearBernoulli, AsGiven):
+    __doc__ = shared.LinearBernoulli.__doc__
+    arg_constraints: ClassVar[dict[str, Any]] = {"bias": constraints.real}
+    support = constraints.independent(constraints.boolean, 1)
+
+    def __init__(
+        self, codes: Array, weight: Array, bias: Array = 0.0, *, validate_args: bool | None = None
+    ) -> None:
+        AsGiven.__init__(self, *self._set_predictor(codes, weight, bias), validate_args)

@@ -11,7 +11,7 @@ from pyro.poutine.messenger import Messenger
 from torch.overrides import TorchFunctionMode
 
 from ebmppl.arrays import Array, tree_map
-from ebmppl.ppl.host import FROZEN, Hook, Message
+from ebmppl.ppl.host.protocol import FROZEN, Hook, Message
 
 
 class _Rebinding(TorchFunctionMode):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,14 @@ import torch
 from pyro.poutine.util import site_is_subsample
 
 from ebmppl.arrays import Array, Backend, Key, Shape, torch_backend
-from ebmppl.density.families import Family
+from ebmppl.arrays.base import RawKey
+from ebmppl.internals import of_pyro
 from ebmppl.posteriors.networks import Network
 from ebmppl.posteriors.stages import Unrolled
-from ebmppl.ppl.data import as_numpy
-from ebmppl.ppl.host import Description, Hook, Host, Message, Optimizer
+from ebmppl.ppl.data.conversion import as_numpy
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.host.protocol import Hook, Host, Message, Optimizer
+from ebmppl.ppl.host.site_info import SiteInfo
 from ebmppl.pyro import distributions, messages, provenance, store
 from ebmppl.pyro.handlers import Intercept, declared_value
 from ebmppl.pyro.networks import TorchNetwork, UnrolledModule
@@ -48,10 +51,6 @@ class PyroHost:
     def sample(self, name: str, distribution: Any, obs: Array | None = None) -> Array:
         return pyro.sample(name, distribution, obs=obs)
 
-    def layer(self, name: str, family: Family, logits: Array, obs: Array | None = None) -> Array:
-        units = messages.distribution(family, logits)
-        return pyro.sample(name, units.to_event(len(units.batch_shape)), obs=obs)
-
     def plate(self, name: str, size: int) -> AbstractContextManager[Any]:
         return pyro.plate(name, size)
 
@@ -81,7 +80,7 @@ class PyroHost:
         return pyro.poutine.block()
 
     @contextmanager
-    def isolated(self, seed: int | Key) -> Iterator[None]:
+    def isolated(self, seed: int | RawKey) -> Iterator[None]:
         if not isinstance(seed, int):
             seed = int(torch.randint(2**62, (), generator=seed, device=seed.device))
         # A PyroModule writes to the store behind every handler's back.
@@ -96,29 +95,27 @@ class PyroHost:
                     generator.set_state(state)
 
     def is_site(self, message: Message) -> bool:
-        is_leftover = "_intervener_id" in message  # `do` leaves behind a copy that nothing uses
-        return not (
-            is_leftover or site_is_subsample(message) or "_deterministic" in message["infer"]
-        )
+        is_unused = of_pyro.is_left_by_do(message) or of_pyro.is_deterministic(message)
+        return not (is_unused or site_is_subsample(message))
 
-    def describe(self, message: Message, earlier: Mapping[str, Message]) -> Description:
-        return messages.describe(message)
+    def describe(self, message: Message, earlier: Mapping[str, Message]) -> SiteInfo:
+        return messages.REGISTRY.describe(message, earlier)
 
-    def stand_in(self, description: Description) -> Array:
-        if description.codec is not None:
-            return description.codec.to_site(torch.zeros(description.layer_shape))
-        assert description.declared is not None
-        return description.declared.bias.new_ones(()).expand(description.shape)
+    def stand_in(self, info: SiteInfo) -> Array:
+        if info.codec is not None:
+            return info.codec.to_site(torch.zeros(info.layer_shape))
+        assert info.declared is not None
+        return info.declared.bias.new_ones(()).expand(info.shape)
 
     def draw(self, key: Key, distribution: Any, count: int) -> Array:
         with self.isolated(key):
             return distribution.sample((count,))
 
-    def site_value(self, value: Any, description: Description) -> Array:
+    def site_value(self, value: Any, info: SiteInfo) -> Array:
         if not torch.is_tensor(value):
             value = torch_backend.asarray(as_numpy(value, "An observed value"))
-        if description.declared is not None:
-            bias = description.declared.bias
+        if info.declared is not None:
+            bias = info.declared.bias
             value = value.to(bias.dtype if bias.is_floating_point() else torch.get_default_dtype())
         return value[...]
 
@@ -169,10 +166,10 @@ class PyroHost:
             pyro.sample(name, outcome, infer=infer)
 
     def bound_value(self, message: Message, value: Any) -> Any:
-        return store.continued(message, value) if store.is_under_svi() else value
+        return store.continued(message, value) if of_pyro.is_under_svi() else value
 
     def svi_value(self, message: Message, seen: set[str]) -> Any:
-        if not store.is_under_svi():
+        if not of_pyro.is_under_svi():
             return message["value"]
         return store.from_the_first_step(message, seen)
 
@@ -194,6 +191,9 @@ class PyroHost:
     def unvalidated(self) -> AbstractContextManager[Any]:
         return pyro.validation_enabled(False)
 
+    def allowing_pins(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # torch refuses only NaN
+
 
 def _global_generators() -> list[torch.Generator]:
     if not torch.cuda.is_initialized():
@@ -212,3 +212,9 @@ def _store_kept() -> Iterator[Any]:
 
 
 HOST: Host = PyroHost()
+
+
+class OnPyro(Hosted):
+    """Gives a shared class its host."""
+
+    host = HOST

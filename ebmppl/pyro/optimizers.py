@@ -16,8 +16,8 @@ from pyro.optim.lr_scheduler import PyroLRScheduler
 from torch.distributions import constraints as torch_constraints
 from torch.distributions import transform_to
 
-from ebmppl.arrays import Array, Key, Team, torch_backend
-from ebmppl.ppl.host import LossFunction, Params, R
+from ebmppl.arrays import Array, Key, ProcessGroup, torch_backend
+from ebmppl.ppl.host.protocol import LossFunction, Params, R
 
 
 class _InPlace(ABC):
@@ -36,16 +36,18 @@ class _InPlace(ABC):
         return {name: x.detach().clone() for name, x in self._constrained(self._leaves).items()}
 
     def step(
-        self, state: int, loss: LossFunction[R], key: Key, inputs: Any, team: Team
+        self, state: int, loss: LossFunction[R], key: Key, inputs: Any, processes: ProcessGroup
     ) -> tuple[int, Array, R]:
-        value, slopes, extra = torch_backend.replay(self._slopes, key, loss, self._leaves, inputs)
-        value, slopes = team.averaged((value, slopes))
+        value, gradients, extra = torch_backend.run_captured(
+            self._gradients, key, loss, self._leaves, inputs
+        )
+        value, gradients = processes.averaged((value, gradients))
         for name, leaf in self._leaves.items():
-            leaf.grad = None if slopes[name] is None else slopes[name].contiguous()
+            leaf.grad = None if gradients[name] is None else gradients[name].contiguous()
         self._descend(state)
         return state + 1, value, extra
 
-    def _slopes(
+    def _gradients(
         self, key: Key, loss: LossFunction[R], leaves: Params, inputs: Any
     ) -> tuple[Array, Params, R]:
         leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}

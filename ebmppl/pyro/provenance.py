@@ -14,7 +14,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ebmppl.arrays import Array, tree_leaves, tree_map
-from ebmppl.ppl.host import UNTRACEABLE
+from ebmppl.internals import of_pyro
+from ebmppl.ppl.host.protocol import UntraceableError
 
 _READS_OUT = {
     "item", "tolist", "numpy", "equal", "allclose", "is_nonzero",
@@ -40,16 +41,16 @@ class _Tracker(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         inputs = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-        versions = [x._version for x in inputs]
+        versions = [of_pyro.version_of(x) for x in inputs]
         result = func(*args, **(kwargs or {}))
         sources = set().union(*map(self.tags, inputs))
         # A distribution that validates its arguments branches on them only in order to raise.
-        if name == "_is_all_true":
+        if name == of_pyro.VALIDATION_CHECK:
             return result
         if name in _READS_OUT:
             self.read_out |= sources
         for x, version in zip(inputs, versions, strict=True):
-            if x._version != version:
+            if of_pyro.version_of(x) != version:
                 self.tags(x).update(sources)
         if name.endswith("_like") or name.startswith("new_"):
             sources = set().union(*map(self.tags, inputs[1:]))
@@ -80,5 +81,5 @@ def dependencies(
     with torch.no_grad(), tracker:
         outputs = fn(copies)
     if tracker.read_out:
-        raise ValueError(UNTRACEABLE.format("torch"))
+        raise UntraceableError.beyond("torch")
     return {name: set().union(*map(tracker.tags, arrays)) for name, arrays in outputs.items()}

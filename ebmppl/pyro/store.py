@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-import sys
-from types import FrameType
-
 import pyro
 import torch
-from pyro.infer import SVI
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ebmppl.arrays import Array
-from ebmppl.ppl.host import Message
+from ebmppl.ppl.host.protocol import Message
 from ebmppl.pyro.handlers import declared_value
 
 _STARTS = WeakIdKeyDictionary()
 """For each of the store's leaves that began as a bound value, that value."""
-
-
-def is_under_svi() -> bool:
-    """No handler marks `evaluate_loss`, which must see the same values as `step`."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code not in (SVI.step.__code__, SVI.evaluate_loss.__code__):
-        frame = frame.f_back
-    return frame is not None
 
 
 def from_the_first_step(message: Message, seen: set[str]) -> Array:

@@ -15,13 +15,14 @@ from typing import Any
 import torch
 
 from ebmppl.arrays import Key, torch_backend
+from ebmppl.moved import HasMovedFields
 
 _SEEDS: weakref.WeakSet[WorkerSeed] = weakref.WeakSet()
 
 
-class WorkerSeed:
+class WorkerSeed(HasMovedFields):
     def __init__(self) -> None:
-        self._home, self._salt = os.getpid(), 0
+        self._home, self.salt = os.getpid(), 0
         _SEEDS.add(self)
 
     def enter_run(self) -> Key:
@@ -30,14 +31,14 @@ class WorkerSeed:
             return torch_backend.key(None)
         # After a fork, a matmul would wait forever on the parent's thread pool.
         torch.set_num_threads(1)
-        return torch_backend.key(_draw() ^ self._salt)
+        return torch_backend.key(_draw() ^ self.salt)
 
     def __getstate__(self) -> dict[str, Any]:
         is_for_worker = multiprocessing.context.get_spawning_popen() is not None
-        return {"_home": self._home, "_salt": _draw()} if is_for_worker else {"_salt": 0}
+        return {"_home": self._home, "salt": _draw()} if is_for_worker else {"salt": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_home": os.getpid(), **state})
+        super().__setstate__({"_home": os.getpid(), **state})
         _SEEDS.add(self)
 
 
@@ -49,7 +50,7 @@ def _salt_before_fork() -> None:
     if seeds := list(_SEEDS):
         salt = _draw()
         for seed in seeds:
-            seed._salt = salt
+            seed.salt = salt
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,0 +1,254 @@
+"""What a backend offers, and how one is chosen."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NewType, Protocol, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from ebmppl.arrays.tree import tree_leaves, tree_map
+
+Array: TypeAlias = Any
+"""A `jax.Array` or a `torch.Tensor`."""
+Key = NewType("Key", object)
+"""A JAX key or a `torch.Generator`. Only a backend looks inside one."""
+
+RawKey: TypeAlias = Any
+"""A `Key` as a backend sees it."""
+Shape: TypeAlias = tuple[int, ...]
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Shortcut(Protocol):
+    def __call__(self, x: Array, matrix: Array, transposed: bool) -> Array | None:
+        """x @ matrix, or x @ matrix.T; None if it wouldn't pay, or was made for another matrix."""
+
+
+class Backend(Protocol):
+    """The array API namespace `xp`, and what that standard lacks.
+
+    Wherever there is a `like`, the result takes its dtype and device.
+    """
+
+    xp: Any
+
+    def asarray(self, x: Any, like: Array = None) -> Array:
+        """Convert `x`. Without `like`, NumPy floats get the default width and others keep kind."""
+
+    def to_numpy(self, x: Array) -> np.ndarray: ...
+
+    def exactly(self, x: np.ndarray) -> Array:
+        """The same dtype, as far as the host is set to allow it."""
+
+    def saved(self, tree: Any) -> list[Any]:
+        """The leaves of a tree of arrays and keys, in a fixed order, as plain data."""
+
+    def restored(self, like: T, saved: list[Any]) -> T:
+        """The tree that was `saved`, given one of the same structure."""
+
+    def is_array(self, x: Any) -> bool: ...
+
+    def is_concrete(self, x: Array) -> bool:
+        """Whether the values of `x` can be read now, as they can't while JAX traces."""
+
+    def key(self, seed: Any) -> Key:
+        """A key from an integer, from a key, or from None, the host's default."""
+
+    def split(self, key: Key, num: int = 2) -> tuple[Key, ...]: ...
+
+    def numpy_generator(self, key: Key) -> np.random.Generator:
+        """A generator for work outside the device, seeded from `key`."""
+
+    def uniform(self, key: Key, shape: Shape, like: Array) -> Array:
+        """Uniform draws on the open interval (0, 1)."""
+
+    def normal(self, key: Key, shape: Shape, like: Array) -> Array: ...
+
+    def gamma(self, key: Key, concentration: Array) -> Array:
+        """Gamma draws of rate 1."""
+
+    def bernoulli(self, key: Key, logits: Array, shape: Shape) -> Array:
+        """0/1 draws with the dtype of `logits`, which broadcast to `shape`."""
+
+    def affine(self, x: Array, matrix: Array, bias: Array) -> Array:
+        """x @ matrix + bias."""
+
+    def flip_products(self, matrix: Array) -> Shortcut | None:
+        """A faster way, if any, to multiply a constant matrix by states that change little."""
+
+    def convolve(self, x: Array, filters: Array, stride: int, transposed: bool) -> Array:
+        """Correlate (rows, channels, height, width) with (filters, channels, height, width).
+
+        There is no padding. `transposed` takes the adjoint, from the maps to the images.
+        """
+
+    def take(self, x: Array, index: Any, axis: int = -1) -> Array:
+        """Entries along one axis. The index, which may be a NumPy array, must be in range."""
+
+    def moveaxis(self, x: Array, source: int, destination: int) -> Array: ...
+
+    def sigmoid(self, x: Array) -> Array: ...
+
+    def softplus(self, x: Array) -> Array: ...
+
+    def lgamma(self, x: Array) -> Array: ...
+
+    def soft_threshold(self, x: Array, width: Array) -> Array:
+        """Move `x` by `width` towards 0, and stop there."""
+
+    def logsumexp(self, x: Array, axis: int) -> Array: ...
+
+    def cholesky(self, matrix: Array) -> Array:
+        """The lower factor, or NaN where the matrix is not positive definite."""
+
+    def invert_lower(self, matrix: Array) -> Array:
+        """The inverse of a lower triangular matrix."""
+
+    def loop(self, count: Any, body: Callable[[Any, T], T], carry: T) -> T:
+        """Fold `body(i, carry)` over `range(count)`. A new count causes no new compilation."""
+
+    def loop_while(self, goes_on: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+        """Repeat `body` for as long as `goes_on(carry)`. No gradient passes through."""
+
+    def scan(
+        self, body: Callable[[T], tuple[T, Any]], carry: T, length: int, count: Any = None
+    ) -> tuple[T, Any]:
+        """Repeat `carry, output = body(carry)`, and stack `length` outputs.
+
+        With a `count` it repeats that often instead, and a new count causes no new compilation.
+        The stack then starts with the outputs, if there are no more than `length`.
+        """
+
+    def grad(self, fn: Callable[[T], Array], at: T) -> T:
+        """The gradient of the sum of the result, which is 0 for an input that it doesn't use."""
+
+    def value_and_grad(self, fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
+        """The result too, unsummed."""
+
+    def differentiable_grad(self, fn: Callable[[T], Array], at: T) -> T:
+        """`grad`, which can itself be differentiated, in `at` and in all that `fn` closes over."""
+
+    def vmap(self, fn: F) -> F: ...
+
+    def each(self, fn: Callable[[Key, Any], T], key: Key, tree: Any) -> T:
+        """Map `fn(key, part)` over the first axis of `tree`, with independent random numbers."""
+
+    def fingerprint(self, fn: Callable[..., Any], *args: Any) -> Hashable:
+        """Equal for two functions only if code compiled from one may stand in for the other."""
+
+    def materialized(self, x: Array) -> Array:
+        """`x`, which a compiler may not compute again inside each of its uses."""
+
+    def stop_gradient(self, x: Array) -> Array: ...
+
+    def checkpoint(self, fn: F) -> F:
+        """Have a gradient recompute the intermediates of `fn` rather than keep them."""
+
+    def jit(self, fn: F, static: tuple[str, ...] = ()) -> F: ...
+
+    def run_captured(self, fn: Callable[..., T], key: Key, *args: Any) -> T:
+        """`fn(key, *args)`, for the pure body of a loop, which torch on a GPU runs as one graph.
+
+        `fn` and whatever in `args` is no array must be hashable, and the same from call to call.
+        """
+
+    # Devices.
+
+    def on_device(self, device: Any) -> AbstractContextManager[None]:
+        """Work `precisely`, and make new arrays on `device`; None means the host's default."""
+
+    def precisely(self) -> AbstractContextManager[Any]:
+        """Multiply matrices at full precision. TF32 would put a log density off by tenths."""
+
+    def placed(self, tree: T) -> T:
+        """With its arrays on the device of the enclosing `on_device`."""
+
+    def working_device(self) -> Any:
+        """The device of the enclosing `on_device`, or None if that left the choice to the host."""
+
+    def device_of(self, x: Any) -> Any:
+        """None if it is no array, or is bound to no one device."""
+
+    # Several processes.
+
+    def workers(self) -> tuple[int, int]:
+        """This process's rank, and their number. Raises if they haven't been joined."""
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every worker's message."""
+
+    def fork(self, key: Key, rank: int) -> Key:
+        """A key for one worker alone, from one that they share."""
+
+    def jit_together(self, fn: F) -> F:
+        """As `jit`, for a function that all workers call at once, each on its own arrays."""
+
+    def averaged(self, tree: T) -> T:
+        """The mean over the workers, inside such a function."""
+
+
+def backend(x: Array | Key) -> Backend:
+    """The backend that owns an array or a key."""
+    return _backend_for(type(x))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _backend_for(kind: type) -> Backend:
+    torch = sys.modules.get("torch")
+    if torch is not None and issubclass(kind, torch.Tensor | torch.Generator):
+        from ebmppl.arrays import torch_backend
+
+        return torch_backend
+    if any(base.__module__.startswith("jax") for base in kind.__mro__):
+        from ebmppl.arrays import jax_backend
+
+        return jax_backend
+    raise TypeError(f"Expected a JAX or torch array, but got {kind.__module__}.{kind.__name__}.")
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """An array of either host, or anything that NumPy takes, as a NumPy array."""
+    return backend(x).to_numpy(x) if hasattr(x, "detach") else np.asarray(x)
+
+
+def compiled(*static: str) -> Callable[[F], F]:
+    """Compile a function for the backend of its first argument, a tree of arrays or a key.
+
+    The arguments named in `static` must be hashable; each new value compiles anew.
+    """
+
+    def decorate(fn: F) -> F:
+        for_backend: Any = functools.cache(lambda ops: ops.jit(fn, static))
+
+        @functools.wraps(fn)
+        def call(first: Any, *args: Any, **kwargs: Any) -> Any:
+            return for_backend(backend(tree_leaves(first)[0]))(first, *args, **kwargs)
+
+        return cast(F, call)
+
+    return decorate
+
+
+def capturable(fn: F) -> F:
+    """Have `Backend.run_captured` call a function whose first argument is a key."""
+    return cast(
+        F, functools.wraps(fn)(lambda key, *args: backend(key).run_captured(fn, key, *args))
+    )
+
+
+def off_the_device() -> AbstractContextManager[Any]:
+    """For a caller's loader, which can't shuffle while a GPU is torch's default device."""
+    torch = sys.modules.get("torch")
+    is_elsewhere = torch is not None and torch.get_default_device().type != "cpu"
+    return torch.device("cpu") if torch and is_elsewhere else nullcontext()
+
+
+def detached(tree: T) -> T:
+    """The same arrays, with no gradient flowing through them."""
+    return tree_map(lambda x: backend(x).stop_gradient(x), tree)

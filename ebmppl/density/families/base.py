@@ -1,0 +1,299 @@
+"""What every unit family is.
+
+A family has the density h(x) · exp(η · T(x)) for a base measure h, statistics T and natural
+parameters η. The first statistic is x itself, and a coupling adds its field to that one's
+parameter, so a layer stays in its family whatever its neighbours do. Layers are flat: the last axis
+runs over units, in consecutive groups of `group_size` that are drawn together.
+
+Each default below is the cautious answer. A family that keeps it gets a slower method or a refusal,
+and never a wrong result.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, Shape, backend
+from ebmppl.density.statistics import Statistic
+
+Natural: TypeAlias = Any
+"""A family's own `NamedTuple` of natural parameters, each shaped (..., units). The first field is
+`linear`, the coefficient of x."""
+
+Increment: TypeAlias = Mapping[str, Array]
+"""An addition to some of the natural parameters, by their names."""
+
+BY_DISTRIBUTION: dict[str, type[Family]] = {}
+"""Every family, under the name of each distribution that declares it."""
+
+
+def plus(natural: Natural, increment: Increment) -> Natural:
+    """Add an increment to natural parameters."""
+    return natural._replace(**{name: getattr(natural, name) + x for name, x in increment.items()})
+
+
+class Moments(NamedTuple):
+    """The mean and variance of each unit over `size` draws, in NumPy."""
+
+    size: int
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def of(cls, draws: np.ndarray) -> Moments:
+        return cls(len(draws), draws.mean(0, dtype=np.float64), draws.var(0).astype(np.float64))
+
+
+class Family(ABC):
+    """A family says how the units of a layer are distributed. Instances are frozen dataclasses."""
+
+    # How a model declares it.
+
+    distributions: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """The classes that declare this family, by their names in either host or in ebmppl, each with
+    the attributes that `natural` takes. The first attribute is the bias."""
+    needs_coupling: ClassVar[bool] = False
+    """Whether a site is held as this family only if `couple` takes it, and else unconstrained."""
+    has_integer_draws: ClassVar[bool] = False
+    """Whether NumPyro's own draws of it are integers, which a model may then use as indices."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        BY_DISTRIBUTION.update(dict.fromkeys(vars(cls).get("distributions", ()), cls))
+
+    @classmethod
+    def of(cls, distribution: Any) -> Self | None:
+        """The family of one of its `distributions`, or None if that one's settings rule it out."""
+        return cls()
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @abstractmethod
+    def natural(self, bias: Array, *others: Array) -> Natural:
+        """The natural parameters, from the attributes that `distributions` lists."""
+
+    def bias_gain(self, *others: Array) -> Array | float:
+        """The derivative of the linear parameter in the declared bias."""
+        return 1.0
+
+    @abstractmethod
+    def matching_bias(self, moments: Moments) -> np.ndarray:
+        """A finite bias under which the units have about these means."""
+
+    # Its support.
+
+    support: ClassVar[str]
+    """The values that a unit may take, in words."""
+    is_positive: ClassVar[bool] = False
+    """Whether the units are continuous and above 0, where HMC then bounces off 0."""
+
+    @property
+    def group_size(self) -> int:
+        return 1
+
+    @property
+    def states(self) -> np.ndarray | None:
+        """Every state of one group, shaped (states, group_size); None if it is continuous."""
+        return None
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.states is not None
+
+    @property
+    def has_indicator_units(self) -> bool:
+        """Whether each unit is either 0 or 1."""
+        return self.states is not None and bool(np.isin(self.states, (0, 1)).all())
+
+    @property
+    def event_dim(self) -> int:
+        """The number of event axes that the hosts give this family's distribution."""
+        return int(self.group_size > 1)
+
+    @property
+    def compact_dtype(self) -> str | None:
+        """The name of a small integer dtype that holds every draw, if there is one."""
+        return None
+
+    def grouped(self, x: Array) -> Array:
+        """Reshape (..., units) to (..., groups, group_size)."""
+        return x.reshape((*x.shape[:-1], x.shape[-1] // self.group_size, self.group_size))
+
+    def for_units(self, x: Array) -> Array:
+        """Repeat each group's entry for its units."""
+        return x if self.group_size == 1 else backend(x).xp.repeat(x, self.group_size, axis=-1)
+
+    @abstractmethod
+    def contains(self, x: Array) -> Array:
+        """Whether each group of `x`, which may be a NumPy array, lies in the support."""
+
+    def holds(self, x: Array) -> Array:
+        """Whether each event of `x` lies in the support."""
+        return self.contains(x if self.event_dim else x[..., None]).all(-1)
+
+    def advice(self, values: np.ndarray) -> str:
+        """What a person should do about data that lie outside the support."""
+        return "Recode the data, or declare the layer with another distribution."
+
+    # Its density.
+
+    statistics: ClassVar[tuple[Statistic, ...]] = (Statistic.VALUE,)
+    """What a coupling may take of these units, and leave them in the family."""
+    has_bounded_field: ClassVar[bool] = False
+    """Whether the units have a finite mass only while their linear parameter is below 0."""
+
+    @abstractmethod
+    def blank(self, zeros: Array) -> Natural:
+        """The natural parameters that add nothing to a log density."""
+
+    @abstractmethod
+    def tilt(self, natural: Natural, x: Array) -> Array:
+        """η · T(x) for each unit."""
+
+    def log_base_measure(self, x: Array) -> Array | None:
+        """log h(x) for each unit, or None where h is 1. Tempering leaves this term whole."""
+        return None
+
+    def unit_scores(self, natural: Natural, x: Array) -> Array:
+        """The unnormalized log density of each unit at `x`."""
+        tilt, base = self.tilt(natural, x), self.log_base_measure(x)
+        return tilt if base is None else tilt + base
+
+    def total_tilt(self, natural: Natural, x: Array) -> Array:
+        """`tilt`, summed over the units."""
+        return self.tilt(natural, x).sum(-1)
+
+    @abstractmethod
+    def log_normalizer(self, natural: Natural) -> Array:
+        """The log of each group's total mass, shaped (..., groups)."""
+
+    @abstractmethod
+    def mean(self, natural: Natural) -> Array:
+        """The mean of each unit."""
+
+    @abstractmethod
+    def variance(self, natural: Natural) -> Array:
+        """The variance of each unit."""
+
+    @abstractmethod
+    def mode(self, natural: Natural) -> Array:
+        """The likeliest value of each unit."""
+
+    @abstractmethod
+    def sample(self, key: Key, natural: Natural, shape: Shape) -> Array:
+        """Draw an array of `shape`, to which the parameters broadcast."""
+
+    def check(self, name: str, natural: Natural, is_whole: bool) -> None:  # noqa: B027
+        """Refuse parameters, in NumPy, under which the site `name` has no finite mass.
+
+        Unless `is_whole`, terms with no declared structure act on the site too.
+        """
+
+    # Quadratic terms, which come from a layer's children and from its coupling to itself.
+
+    absorbs_squares: ClassVar[bool] = False
+    """Whether a term in x² leaves the units in the family. If so, `quadratic` says how."""
+    constant_square: ClassVar[float] = 0.0
+    """x², where that is the same in every state, and else 0."""
+
+    def quadratic(self, linear: Array, curvature: Array) -> Increment:
+        """The term linear·x − curvature·x²/2 of each unit, less any `constant_square`."""
+        raise NotImplementedError
+
+    @property
+    def can_couple_to_itself(self) -> bool:
+        """Whether each group keeps an exact conditional under a term x'Wx."""
+        return self.absorbs_squares
+
+    # Where tempering, annealing and chains start.
+
+    @abstractmethod
+    def proper(self, natural: Natural, scale: float) -> Natural:
+        """The same parameters, but with about this scale for any unit that has no finite mass."""
+
+    def broad(self, natural: Natural, scale: float) -> Natural:
+        """Parameters that favour no mode, for the hot end of a ladder."""
+        return self.proper(natural, scale)
+
+    def matched(self, natural: Natural, moments: Moments, is_shifted: bool) -> Natural | None:
+        """Parameters with about these moments, for AIS to start from; None to use `proper` ones.
+
+        `is_shifted` says that the units' neighbours act on their linear parameter alone.
+        """
+        return None
+
+    def covering(self, rows: Array, scale: float) -> Natural | None:
+        """Parameters that cover these rows of data, if the hot end of a ladder should."""
+        return None
+
+    # Independent units that are fitted to data.
+
+    can_be_fitted: ClassVar[bool] = False
+    """Whether it has `fitted` and `resampled`."""
+
+    def fitted(self, rows: Array, weights: Array) -> Natural:
+        """Parameters that fit weighted rows, of which there may be none."""
+        raise NotImplementedError
+
+    def resampled(self, key: Key, rows: Array, seen: Array) -> Array:
+        """Draw each entry as the other rows have it, where `seen` is 1 for those that count."""
+        raise NotImplementedError
+
+    # Units that an infinite bias pins.
+
+    can_be_pinned: ClassVar[bool] = False
+    """Whether a bias may be infinite. If so, `finite_bias` and `pins` say what that means."""
+
+    def finite_bias(self, bias: Array) -> Array:
+        """A finite stand-in for the bias."""
+        raise NotImplementedError
+
+    def pins(self, bias: Array) -> tuple[Array, Array, Array] | None:
+        """What `finite_bias` leaves out, if anything.
+
+        That is the pinned values, their mask, and what the pins add to the log density.
+        """
+        return None
+
+    # Gaussian structure, which sums, solvers and guides can use.
+
+    has_precision: ClassVar[bool] = False
+    """Whether the units are Normal, given any spikes, with a parameter named `precision`."""
+    has_spikes: ClassVar[bool] = False
+    """Whether a group may be exactly 0, and gains a parameter named `gate` by not being so."""
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.has_precision and not self.has_spikes
+
+    def spike_logits(self, natural: Natural) -> Array:
+        """For a family with spikes, the log-odds that each group is on."""
+        raise NotImplementedError
+
+    # As the units of a network.
+
+    has_switch: ClassVar[bool] = False
+    """Whether a unit is either on or off, so that it has an `on_probability`."""
+
+    def on_probability(self, natural: Natural) -> Array:
+        return self.mean(natural)
+
+    @property
+    def activation(self) -> str | Family | None:
+        """The mean as a function of the field: a named activation, the family's own, or None."""
+        return None
+
+    def activation_gain(self, natural: Natural) -> Array | None:
+        """The factor, if any, by which the mean exceeds the `activation`."""
+        return None
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether each group is a max-pool, whose sum is what the layer above sees."""
+        return False

@@ -1,0 +1,97 @@
+"""Groups of units of which exactly one is on, or at most one."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, Shape, backend
+from ebmppl.density.families.base import Increment, Moments
+from ebmppl.density.families.finite import Finite, Linear, choice, log_odds
+
+_NEVER = -1e9
+"""The bias of a unit that is never on. It is only ever multiplied by 0, or exponentiated."""
+
+
+@dataclass(frozen=True)
+class OneHot(Finite):
+    num_units: int
+    allow_off: bool = False
+
+    distributions: ClassVar = {"OneHot": ("logits",), "OneHotCategorical": ("logits",)}
+    support = "0 or 1, with exactly one unit of each group on (at most one, with allow_off)"
+    absorbs_squares = can_be_pinned = has_switch = True
+
+    @classmethod
+    def of(cls, distribution: Any) -> Self:
+        return cls(distribution.event_shape[0], getattr(distribution, "allow_off", False))
+
+    @property
+    def group_size(self) -> int:
+        return self.num_units
+
+    @property
+    def event_dim(self) -> int:
+        return 1
+
+    @property
+    def states(self) -> np.ndarray:
+        return np.eye(self.num_units + self.allow_off, self.num_units)
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.allow_off
+
+    def matching_bias(self, moments: Moments) -> np.ndarray:
+        on = self.grouped(moments.mean)
+        baseline = 1 - on.sum(-1, keepdims=True) if self.allow_off else 1 / self.num_units
+        return log_odds(on, baseline, moments.size).reshape(moments.mean.shape)
+
+    def contains(self, x: Array) -> Array:
+        groups = self.grouped(x)
+        num_on = groups.sum(-1)
+        allowed = num_on <= 1 if self.allow_off else num_on == 1
+        return ((groups == 0) | (groups == 1)).all(-1) & allowed
+
+    def advice(self, values: np.ndarray) -> str:
+        return "Encode labels with np.eye(num_classes)[labels]."
+
+    def state_logits(self, natural: Linear) -> Array:
+        xp = backend(natural.linear).xp
+        logits = self.grouped(natural.linear)
+        if not self.allow_off:
+            return logits
+        return xp.concat([logits, xp.zeros_like(logits[..., :1])], axis=-1)
+
+    def log_prob(self, logits: Array, x: Array) -> Array:
+        """The log-probability of one group. A unit that is off adds nothing, even at −∞."""
+        chosen = backend(logits).xp.where(x != 0, logits, 0.0) * x
+        return chosen.sum(-1) - self.log_normalizer(Linear(logits))[..., 0]
+
+    def mean(self, natural: Linear) -> Array:
+        log_means = self.grouped(natural.linear) - self.log_normalizer(natural)[..., None]
+        return backend(log_means).xp.exp(log_means).reshape(natural.linear.shape)
+
+    def variance(self, natural: Linear) -> Array:
+        mean = self.mean(natural)
+        return mean - mean**2
+
+    def sample(self, key: Key, natural: Linear, shape: Shape) -> Array:
+        ops, logits = backend(key), self.state_logits(natural)
+        chosen = choice(key, logits, (*shape[:-1], *logits.shape[-2:]))
+        units = ops.asarray(np.arange(self.num_units), chosen)
+        return ops.xp.astype(units == chosen, logits.dtype).reshape(shape)
+
+    def quadratic(self, linear: Array, curvature: Array) -> Increment:
+        return {"linear": linear - 0.5 * curvature}  # x² = x
+
+    def broad(self, natural: Linear, scale: float) -> Linear:
+        """The result is uniform over the states that are possible."""
+        linear, xp = natural.linear, backend(natural.linear).xp
+        return Linear(xp.where(linear < _NEVER / 2, _NEVER, xp.zeros_like(linear)))
+
+    def finite_bias(self, bias: Array) -> Array:
+        return backend(bias).xp.where(bias == -math.inf, _NEVER, bias)

@@ -1,0 +1,102 @@
+"""Sequences of targets, indexed by β from 0 to 1, for annealing and tempering to follow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from ebmppl.arrays import Array, array_tree, backend, tree_map
+from ebmppl.density.families.base import Natural
+from ebmppl.density.references import own_reference
+from ebmppl.density.target import Target, Values
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Geometric:
+    """The densities reference^(1 − β) · target^β. The reference is normalized."""
+
+    reference: Target
+    target: Target
+
+    def at(self, beta: Array) -> Target:
+        return between(self.reference, self.target, beta)
+
+    def given(self, values: Values, *betas: Array) -> list[Target]:
+        """Fixing layers commutes with moving along it, so one set of matmuls serves every β."""
+        ends = self.reference.given(values), self.target.given(values)
+        return [between(*ends, beta) for beta in betas]
+
+
+@array_tree
+@dataclass(frozen=True, eq=False)
+class Polyline:
+    """A model at several values of its params, evenly spaced in β and joined by straight lines."""
+
+    reference: Target
+    target: Target
+    nodes: Target
+    """No density itself: each of its arrays has a leading axis of nodes."""
+
+    @classmethod
+    def through(cls, targets: Sequence[Target]) -> Polyline:
+        """From the first one's own independent units, through each in turn."""
+        reference = own_reference(targets[0])
+        return cls.joining(reference, [(targets[0], 0.0), *((x, 1.0) for x in targets)])
+
+    @classmethod
+    def joining(cls, reference: Target, points: Sequence[tuple[Target, Array]]) -> Polyline:
+        """Each point is a target, and how far towards it from the reference the node lies."""
+        nodes = [_node(reference, *point) for point in points]
+        return cls(reference, points[-1][0], tree_map(lambda *x: reference.ops.xp.stack(x), *nodes))
+
+    def at(self, beta: Array) -> Target:
+        xp, last = backend(beta).xp, len(self.nodes.offset) - 1
+        leg = xp.clip(xp.floor(beta * last), max=last - 1.0)
+        i, share = xp.astype(leg, xp.int32), beta * last - leg
+
+        def blend(x: Array) -> Array:
+            is_real = xp.isdtype(x.dtype, "real floating")
+            return (1 - share) * x[i] + share * x[i + 1] if is_real else x[i]
+
+        return tree_map(blend, self.nodes)
+
+    def at_or_end(self, beta: Array, end: Target) -> Target:
+        """`at`, but with `end` in place of the last node, which may have gone stale."""
+        where, last = backend(beta).xp.where, _node(self.reference, end, 1.0)
+        return tree_map(lambda new, old: where(beta == 1, new, old), last, self.at(beta))
+
+    def given(self, values: Values, *betas: Array) -> list[Target]:
+        return [self.at(beta).given(values) for beta in betas]
+
+
+TemperingPath: TypeAlias = Geometric | Polyline
+
+
+def _node(reference: Target, target: Target, beta: Array) -> Target:
+    """All of a model's nodes have one structure, so that their arrays can be stacked."""
+    node = between(reference, target, target.ops.asarray(beta, target.offset))
+    rest = None if node.remainder is None else replace(node.remainder, guesses={})
+    return replace(node, remainder=rest)
+
+
+def between(reference: Target, target: Target, beta: Array) -> Target:
+    """The density reference^(1 − β) · target^β. `beta` broadcasts against the batch."""
+    unit_beta = beta[..., None]
+
+    def mixed(start: Natural, end: Natural) -> Natural:
+        return tree_map(lambda a, b: (1 - unit_beta) * a + unit_beta * b, start, end)
+
+    def weakened(term: Any) -> Any:
+        return replace(term, strength=beta if term.strength is None else beta * term.strength)
+
+    ends = zip(reference.layers, target.layers, strict=True)
+    return Target(
+        tuple(end.with_natural(mixed(start.natural, end.natural)) for start, end in ends),
+        tuple(map(weakened, target.couplings)),
+        (1 - beta) * reference.offset
+        + beta * backend(beta).xp.where(beta == 0, 0.0, target.offset),
+        None if target.remainder is None else weakened(target.remainder),
+        tuple(map(weakened, target.links)),
+    )

@@ -1,0 +1,52 @@
+"""What ebmppl needs from NumPyro and JAX that they don't make public."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+
+def mask_of(masked: Any) -> Any:
+    """The mask of a `MaskedDistribution`."""
+    return masked._mask
+
+
+def is_left_by_do(message: Any) -> bool:
+    """Whether a message is the unused copy of a site that `do` leaves behind."""
+    return "_intervener_id" in message
+
+
+def substituted_values() -> list[Mapping[str, Any]]:
+    """The data of each `substitute` handler that is in force, from the outermost in."""
+    from numpyro.handlers import substitute
+    from numpyro.primitives import _PYRO_STACK
+
+    return [x.data for x in _PYRO_STACK if isinstance(x, substitute) and x.data]
+
+
+@contextmanager
+def unchecked_logits(*kinds: Any) -> Iterator[None]:
+    """Have these classes of distribution pass any logits, while all else is still validated."""
+    from numpyro.distributions import constraints
+
+    declared = [kind.arg_constraints for kind in kinds]
+    try:
+        for kind, checks in zip(kinds, declared, strict=True):
+            kind.arg_constraints = {**checks, "logits": constraints.dependent}
+        yield
+    finally:
+        for kind, checks in zip(kinds, declared, strict=True):
+            kind.arg_constraints = checks
+
+
+def call_of(mcmc: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The model's arguments in the last run of an `MCMC`."""
+    return mcmc._args, mcmc._kwargs
+
+
+def has_jax_started() -> bool:
+    """Whether XLA has read its flags already."""
+    from jax._src.xla_bridge import backends_are_initialized
+
+    return backends_are_initialized()

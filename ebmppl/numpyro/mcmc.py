@@ -1,0 +1,128 @@
+"""Kernels under NumPyro's `MCMC`, and as blocks of its `Gibbs`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from numpyro.infer.mcmc import MCMCKernel
+from numpyro.util import is_prng_key
+
+from ebmppl.arrays import Array
+from ebmppl.arrays.base import RawKey
+from ebmppl.kernels.base import Info, KernelState
+from ebmppl.numpyro.host import HOST
+from ebmppl.ppl.data.conversion import Call
+from ebmppl.ppl.host.protocol import Model
+from ebmppl.ppl.sampling.base import BoundKernel, flat_start
+from ebmppl.ppl.tracing.assembly import TracedModel
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any] | None
+
+
+class MCMCState(NamedTuple):
+    z: dict[str, Array]
+    """The value of each free site."""
+    lp: Array
+    """The unnormalized log density."""
+    stats: Info
+    """The kernel's other figures."""
+    kernel_state: KernelState
+    warmup_left: Array
+    rng_key: RawKey
+
+
+class NumPyroKernel(BoundKernel, MCMCKernel):
+    """Any of our kernels as an `MCMCKernel`.
+
+    The state holds no weights, and `sample` reads the model for itself, so nothing goes stale
+    when the arguments change. That reading is compiled away.
+    """
+
+    host = HOST
+    sample_field = "z"
+    default_fields = ("z", "lp", "stats")
+    _sample_fn = None
+    """While this is None, `MCMC` calls `init` for a resumed run too, which checks its arguments."""
+
+    def init(
+        self,
+        rng_key: RawKey,
+        num_warmup: int,
+        init_params: Any,
+        model_args: Args,
+        model_kwargs: Kwargs,
+    ) -> MCMCState:
+        chains = () if is_prng_key(rng_key) else (len(rng_key),)
+        with jax.ensure_compile_time_eval():  # so that parallel chains are checked as well
+            traced = self.read((model_args, model_kwargs or {}))
+            data = self.side_input(traced)
+        target, given = traced.target, flat_start(init_params, traced, chains)
+
+        def init_one(key: RawKey, values: Any) -> MCMCState:
+            key, start_key = jax.random.split(key)
+            start_key = HOST.ops.key(start_key)
+            state = self.start(start_key, traced, data, (), values)
+            stats = jax.eval_shape(lambda: self.core.step(start_key, target, state, False)[1])
+            info = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), stats)
+            info["lp"] = target.log_density(state.values)
+            return _wrapped(traced, state, info, jnp.asarray(num_warmup, jnp.int32), key)
+
+        if not chains:
+            return init_one(rng_key, given)
+        shape = (*chains, *traced.rows)
+        given = {n: jnp.broadcast_to(x, (*shape, x.shape[-1])) for n, x in given.items()}
+        return jax.vmap(init_one)(rng_key, given)
+
+    def sample(self, state: MCMCState, model_args: Args, model_kwargs: Kwargs) -> MCMCState:
+        reader = self.model_reader()
+        with jax.ensure_compile_time_eval():  # so that a fixed matrix shows its zeros
+            traced = reader.assemble(reader.record((model_args, model_kwargs or {})))
+            traced = self.specialized(traced)
+
+        def step_one(state: MCMCState) -> MCMCState:
+            key, step_key = jax.random.split(state.rng_key)
+            step_key, tune = HOST.ops.key(step_key), jnp.minimum(state.warmup_left, 1)
+            new, info = self.core.step(step_key, traced.target, state.kernel_state, tune)
+            return _wrapped(traced, new, info, state.warmup_left - tune, key)
+
+        with HOST.ops.precisely():
+            return step_one(state) if is_prng_key(state.rng_key) else jax.vmap(step_one)(state)
+
+    def refresh(self, state: MCMCState, model_args: Args, model_kwargs: Kwargs) -> MCMCState:
+        """A step reads nothing that depends on the other blocks from the state."""
+        return state
+
+    def wrap_model(self, wrapper: Callable[[Model], Model]) -> Self:
+        if not self.core.can_be_a_block:
+            raise ValueError(
+                f"{type(self).__name__} can't be a block of a larger sampler, because what it "
+                "carries from step to step goes stale whenever another block moves. Use "
+                "BlockGibbs or TemperedTransitions."
+            )
+        if self.why_not_composable is not None:
+            raise ValueError(
+                f"This can't be a block of a larger sampler: {self.why_not_composable}"
+            )
+        wrapped = copy.copy(self)
+        wrapped.model_fn = wrapper(self.model_fn)
+        return wrapped
+
+    def run_model(self, call: Call) -> None:
+        """With true draws, since `Gibbs` starts its chains from them."""
+        args, kwargs = self.model_reader().converted(call)
+        self.model_fn(*args, **kwargs)
+
+
+def _wrapped(traced: TracedModel, state: Any, info: Info, left: Array, key: RawKey) -> MCMCState:
+    """Discrete sites are integers, as NumPyro's own are."""
+    z = {name: traced.to_site(name, x) for name, x in state.values.items()}
+    for layer in traced.target.layers:
+        if layer.family.is_discrete:
+            z[layer.name] = z[layer.name].astype(jnp.int32)
+    stats = {name: x for name, x in info.items() if name != "lp"}
+    return MCMCState(z, info["lp"].sum(), stats, state, left, key)

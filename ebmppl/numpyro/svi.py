@@ -1,0 +1,114 @@
+"""Objectives under NumPyro's `SVI`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro
+from numpyro.infer import ELBO
+
+from ebmppl.arrays import Array, jax_backend
+from ebmppl.arrays.base import RawKey
+from ebmppl.numpyro.host import HOST
+from ebmppl.posteriors.base import WeightedInference
+from ebmppl.ppl.data.conversion import Call
+from ebmppl.ppl.guides.base import BoundGuide
+from ebmppl.ppl.host.protocol import Model, Params
+from ebmppl.ppl.tracing.assembly import TracedModel
+from ebmppl.ppl.tracing.model_reader import ModelReader
+from ebmppl.ppl.training.objectives import BoundObjective
+
+_CHAINS = "ebmppl_chains"
+
+
+@dataclass(frozen=True)
+class _Guide:
+    """Declares the chains as a mutable site, which is the only state that `SVI.init` keeps."""
+
+    objective: NumPyroObjective
+    inner: BoundGuide | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        objective, source = self.objective, self.inner or self.objective.kernel
+        if source is None:
+            return
+        key, reader = HOST.next_key(), ModelReader(HOST, source.model_fn, has_data=True)
+        with HOST.hidden():
+            traced = reader.assemble(reader.record((args, kwargs), seed=key))
+        objective.check_for_svi(traced, self.inner)
+        reader.check_rows(traced)
+        objective.pinned = reader.pinned or objective.pinned
+        if self.inner is not None:
+            self.inner.declared_weights(traced.batch)
+        if objective.core.is_persistent:
+            numpyro.primitives.mutable(_CHAINS, objective.core.init(key, traced.batch))
+
+
+class NumPyroObjective(BoundObjective, ELBO):
+    """Any of our objectives as the loss of `SVI`."""
+
+    host = HOST
+    can_infer_discrete = True
+    num_particles = 1
+    pinned: set[str] | None = None
+    """Found as `SVI` starts, since a compiled step can't look at a bias."""
+
+    def guide(self, guide: BoundGuide | None = None) -> Model:
+        """What to give `SVI` beside this objective: `guide`, if any, and any persistent chains."""
+        return _Guide(self, self._checked_guide(guide))
+
+    def loss(
+        self,
+        rng_key: RawKey,
+        param_map: Params,
+        model: Model,
+        guide: Model,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Array:
+        if not self.core.is_persistent:
+            full = self.loss_with_mutable_state(rng_key, param_map, model, guide, *args, **kwargs)
+            return full["loss"]
+        # Only `SVI.evaluate`, which passes no state, gets past the check on the guide to here.
+        return self.svi_metric(*self._read(rng_key, param_map, model, guide, (args, kwargs)))
+
+    def loss_with_mutable_state(
+        self,
+        rng_key: RawKey,
+        param_map: Params,
+        model: Model,
+        guide: Model,
+        *args: Any,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        key, traced, guided = self._read(rng_key, param_map, model, guide, (args, kwargs))
+        loss, chains = self.svi_loss(key, traced, guided, param_map.get(_CHAINS))
+        messages = traced.trace.messages
+        state = {name: m["value"] for name, m in messages.items() if m["type"] == "mutable"}
+        if self.core.is_persistent:
+            state[_CHAINS] = chains
+        return {"loss": loss * _one_or_nan(traced), "mutable_state": state or None}
+
+    def _read(
+        self, rng_key: RawKey, param_map: Params, model: Model, guide: Model, call: Call
+    ) -> tuple[RawKey, TracedModel, WeightedInference]:
+        if isinstance(guide, _Guide) and guide.objective is self:
+            inner = guide.inner
+        else:
+            inner = self._inside_foreign_guide(guide, call)
+        key, model_key = jax.random.split(jax_backend.key(rng_key))
+        reader = ModelReader(HOST, model, has_data=True)
+        reader.pinned = self.pinned
+        traced = reader.assemble(reader.record(call, param_map, seed=model_key))
+        weights = {} if inner is None else inner.weights_in(param_map)
+        return key, traced, WeightedInference(self.check_for_svi(traced, inner), weights)
+
+
+def _one_or_nan(traced: TracedModel) -> Array:
+    """Under `jit` a batch can't be refused, so one outside its support makes the loss NaN."""
+    batch = traced.batch
+    inside = [batch.model[name].family.contains(x).all() for name, x in batch.visible.items()]
+    return jnp.where(jnp.stack(inside).all(), 1.0, jnp.nan)

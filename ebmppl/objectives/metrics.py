@@ -1,0 +1,100 @@
+"""The metrics to watch in training, since a contrastive loss hovers around zero whatever the fit.
+
+Each is in nats for each row, and higher is better.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, backend, tree_map
+from ebmppl.density import exact
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Values, total
+from ebmppl.objectives import missing_values
+from ebmppl.objectives.neighbours import Neighbours
+from ebmppl.objectives.pseudo_likelihood import surprise
+from ebmppl.posteriors.base import Inference, Summed, WeightedInference
+
+_GRID = np.arange(-10.0, 11.0)
+"""Quadrature points for a Normal unit, in standard deviations about its expected value."""
+_WIDE_GRID = np.arange(-48.0, 49.0) / 8
+"""The same where its conditional is unknown, in the data's deviations about the value seen."""
+
+
+def metric_names(batch: Batch, inference: Inference, has_log_z: bool) -> list[str]:
+    """From the most telling down. `has_log_z` says whether an exact log Z is worth its cost."""
+    if batch.log_z is not None:
+        return [inference.metric]
+    is_completed = missing_values.are_out_of_reach(batch, inference)
+    if is_completed and isinstance(inference, Summed):
+        return ["pseudo_log_likelihood"]
+    if isinstance(inference, Summed) and not batch.known:
+        return [inference.metric] * has_log_z + ["pseudo_log_likelihood"]
+    if has_log_z and not is_completed:
+        return [inference.metric]
+    is_conjugate = batch.visible.keys().isdisjoint(batch.model.non_conjugate)
+    return ["reconstruction" if is_conjugate else "log_mass"]
+
+
+def metric(name: str, key: Key, batch: Batch, guide: WeightedInference, budget: int) -> Array:
+    batch, known = missing_values.within_reach(batch, guide.inference), batch.known
+    if name == "pseudo_log_likelihood":
+        return pseudo_log_likelihood(key, batch, budget, known)
+    if name == "reconstruction":
+        return _reconstruction(batch, guide, known)
+    score = guide.inference.score(key, batch, guide.weights)
+    return score if name == "log_mass" else score - exact.log_mass(batch.core)
+
+
+def _reconstruction(batch: Batch, guide: WeightedInference, known: Values) -> Array:
+    """The log-probability of each known unit, given the rest of the row and the codes."""
+    values, terms = batch.visible | guide.inference.codes(batch, guide.weights).means, []
+    for name in batch.visible:
+        layer, x = batch.model.conditional(name, values), values[name]
+        if (coupling := batch.model.self_coupling(name)) is not None:
+            layer = layer.shifted(coupling.field_from(name, x))
+        if name in known:  # a gap that is held fixed adds nothing
+            layer = layer.clamped(x, ~known[name])
+        terms.append(layer.score(x) - layer.log_normalizer())
+    return total(terms)
+
+
+def pseudo_log_likelihood(key: Key, batch: Batch, budget: int, known: Values) -> Array:
+    """An unbiased estimate for each row, from as many units as `budget` evaluations pay for.
+
+    With a large budget it is exact. In a layer that is in `known`, only those entries are scored.
+    """
+    layers, terms = [x for x in batch.model.layers if x.name in batch.visible], []
+    for layer, layer_key in zip(layers, backend(key).split(key, len(layers)), strict=True):
+        near, states = Neighbours(batch, layer), layer.family.states
+        is_known = layer.family.is_gaussian and not near.is_evaluated
+        is_known &= all(c.is_bilinear for c in batch.model.couplings)
+        num_values = len((_GRID if is_known else _WIDE_GRID) if states is None else states)
+        count = min(layer.num_groups, max(1, budget // (near.cost * num_values)))
+        groups = near.random_groups(layer_key, count)
+        if states is None:
+            each = _by_quadrature(batch, near, groups, is_known)
+        else:
+            each = -surprise(near.log_ratios(groups, near.other_states(groups)))
+        if layer.name in known:
+            each = batch.model.ops.xp.where(near.chosen(known[layer.name], groups)[..., 0], each, 0)
+        terms.append(layer.num_groups * each.mean(0))
+    return total(terms)
+
+
+def _by_quadrature(batch: Batch, near: Neighbours, groups: Array, is_known: bool) -> Array:
+    """log p(unit | the rest of the row) for the chosen units, shaped (count, *rows)."""
+    ops, layer, x = batch.model.ops, near.layer, batch.visible[near.layer.name]
+    if is_known:
+        everything = {**batch.visible, **exact.means(batch.posterior, batch.rows)}
+        linear, precision = batch.model.with_fields(layer, everything).natural
+        grid, centre, scale = _GRID, linear / precision, precision**-0.5
+    else:
+        scale = ops.xp.std(x.reshape((-1, layer.size)), axis=0)
+        grid, centre, scale = _WIDE_GRID, x, ops.xp.where(scale > 0, scale, 1.0)
+    centre, scale = tree_map(lambda x: near.chosen(x, groups), (centre, scale))
+    values = centre + scale * ops.asarray(grid, x).reshape((-1, *(1,) * centre.ndim))
+    is_inside = layer.family.contains(values)[..., 0]
+    ratios = ops.xp.where(is_inside, near.log_ratios(groups, values), -np.inf)
+    return -ops.logsumexp(ratios, 0) - ops.xp.log(scale[..., 0] * float(grid[1] - grid[0]))

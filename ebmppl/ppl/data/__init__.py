@@ -1,0 +1,1 @@
+"""Any input as checked rows, by one path. Nothing here needs a host."""

@@ -1,0 +1,171 @@
+"""A data set, of which only a block of rows is in memory at a time unless it was there already."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+
+from ebmppl.arrays import tree_leaves, tree_map
+from ebmppl.ppl.data.columns import Names, names_of, order_for
+from ebmppl.ppl.data.conversion import Argument, arguments, as_call, as_numpy, with_arguments
+
+BLOCK_ROWS = 2000
+"""The most rows that are checked, scored or encoded at once."""
+
+
+class Source(ABC):
+    """Its rows come as an array, or a tuple or dict of them, in which None may stand for one."""
+
+    columns: dict[Argument, Names]
+    weights: np.ndarray | None = None
+    is_steady = True
+    """Whether every pass gives the same rows in the same order."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, rows: slice | np.ndarray) -> Any: ...
+
+    @abstractmethod
+    def blocks(self, size: int = BLOCK_ROWS) -> Iterator[tuple[int, Any]]:
+        """Yield the number of each block's first row, and the block."""
+
+    @abstractmethod
+    def shuffled(
+        self, rng: np.random.Generator, span: int, first: int, picks: np.ndarray
+    ) -> Iterator[Any]:
+        """Cut an epoch into spans of rows, and from row `first` on, yield the `picks` of each.
+
+        Picks beyond the end of the last span are filled with other rows.
+        """
+
+    @abstractmethod
+    def in_order(self, columns: Mapping[Argument, Names], what: str) -> Self:
+        """With the columns of these arguments so ordered, if they have names."""
+
+    @property
+    def total_weight(self) -> float:
+        return len(self) if self.weights is None else float(self.weights.sum())
+
+    def weights_of(self, first_row: int, block: Any) -> np.ndarray:
+        count = num_rows(block)
+        return np.ones(count) if self.weights is None else self.weights[first_row:][:count]
+
+    def sample(self, rng: np.random.Generator, count: int) -> Any:
+        """Up to `count` rows at random."""
+        return self[self._order(rng, count)[:count]]
+
+    def _order(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Under weights, `count` rows, each as often as its share to within two.
+
+        Weighing by such draws, and not in the loss, is right for a loss that pools its rows too.
+        """
+        if self.weights is None:
+            return rng.permutation(len(self))
+        edges = np.cumsum(self.weights)
+        marks = (np.arange(count) + rng.random(count)) * (edges[-1] / count)
+        return rng.permutation(np.searchsorted(edges, marks, "right").clip(max=edges.argmax()))
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset(Source):
+    """Rows that can be read in any order."""
+
+    arrays: Any
+    columns: dict[Argument, Names] = field(default_factory=dict)
+    weights: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, data: Any, what: str = "data") -> Dataset:
+        data = dict(data) if isinstance(data, Mapping) else data
+        given = {k: x for k, x in arguments(as_call(data)).items() if x is not None}
+        is_alone = not isinstance(data, dict | tuple)
+        held = {k: _held(x, what if is_alone else f"{what}[{k!r}]") for k, x in given.items()}
+        shapes = [x.shape for x in held.values()]
+        if not shapes or any(not shape or not shape[0] for shape in shapes):
+            raise ValueError(
+                f"{what} has no rows: the shapes of its arrays are {shapes}. Each needs a leading "
+                "axis of at least one row; fix other arguments with functools.partial."
+            )
+        if len({shape[0] for shape in shapes}) > 1:
+            raise ValueError(
+                f"The arrays in {what} must have the same number of rows, but their shapes are "
+                f"{shapes}. Fix arguments that have no rows with functools.partial."
+            )
+        columns = {k: names for k, x in given.items() if (names := names_of(x))}
+        return cls(with_arguments(data, held), columns)
+
+    def __len__(self) -> int:
+        return num_rows(self.arrays)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Any:
+        return tree_map(lambda x: x[rows], self.arrays)
+
+    def blocks(self, size: int = BLOCK_ROWS) -> Iterator[tuple[int, Any]]:
+        for first in range(0, len(self), size):
+            yield first, self[first : first + size]
+
+    def shuffled(
+        self, rng: np.random.Generator, span: int, first: int, picks: np.ndarray
+    ) -> Iterator[Any]:
+        order = self._order(rng, len(self))
+        for start in range(first, len(order), span):
+            yield self[order[(start + picks) % len(order)]]
+
+    def in_order(self, columns: Mapping[Argument, Names], what: str) -> Self:
+        held = arguments(as_call(self.arrays))
+        new = {k: x for k, x in columns.items() if self.columns.get(k, x) != x}
+        moved = {
+            k: _Lazy(held[k], what, order_for(names, self.columns[k], what))
+            for k, names in new.items()
+        }
+        return replace(self, arrays=with_arguments(self.arrays, moved), columns=self.columns | new)
+
+    def weighted(self, weights: Any, what: str) -> Self:
+        array = as_numpy(weights, what).astype(float)
+        if array.shape != (len(self),):
+            raise ValueError(
+                f"{what} needs one entry for each of {len(self)} rows, but has the shape "
+                f"{array.shape}."
+            )
+        if not (np.isfinite(array).all() and array.min() >= 0 and array.any()):
+            raise ValueError(
+                f"{what} must be finite, at least 0 and not all 0, but they range from "
+                f"{array.min():g} to {array.max():g}."
+            )
+        return replace(self, weights=array)
+
+
+@dataclass(frozen=True, eq=False)
+class _Lazy:
+    """An array that is converted only as its rows are read."""
+
+    source: Any
+    what: str
+    order: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        if isinstance(rows, np.ndarray) and rows.ndim > 1:
+            return self[rows.ravel()].reshape((*rows.shape, *self.shape[1:]))
+        block = as_numpy(self.source[rows], self.what)
+        return block if self.order is None else block[:, self.order]
+
+
+def num_rows(block: Any) -> int:
+    return tree_leaves(block)[0].shape[0]
+
+
+def _held(x: Any, what: str) -> np.ndarray | _Lazy:
+    if scipy.sparse.issparse(x):
+        return _Lazy(x.tocsr(), what)
+    return _Lazy(x, what) if isinstance(x, np.memmap) else as_numpy(x, what)

@@ -1,0 +1,1 @@
+"""Likelihoods, codes and imputations from a trained model."""

@@ -1,0 +1,1 @@
+"""The guides, bound to a model."""

@@ -1,0 +1,87 @@
+"""How a site of no known family is held: one-hot if it is an index, else unconstrained."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Shape, backend
+from ebmppl.density.families import Family
+from ebmppl.density.families.normal import Normal
+from ebmppl.density.families.one_hot import OneHot
+
+
+class Codec(ABC):
+    """The values on both sides have the site's axes, and any leading ones."""
+
+    @property
+    def family(self) -> Family:
+        return Normal()
+
+    @property
+    def is_identity(self) -> bool:
+        return False
+
+    @abstractmethod
+    def layer_shape(self, site_shape: Shape) -> Shape: ...
+
+    @abstractmethod
+    def to_site(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def from_site(self, value: Array) -> Array:
+        """From floats. A value outside the site's support gives one outside the family's."""
+
+    def log_jacobian(self, x: Array) -> Array | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Index(Codec):
+    num_classes: int
+
+    @property
+    def family(self) -> Family:
+        return OneHot(self.num_classes)
+
+    def layer_shape(self, site_shape: Shape) -> Shape:
+        return (*site_shape, self.num_classes)
+
+    def to_site(self, x: Array) -> Array:
+        return backend(x).xp.argmax(x, axis=-1)
+
+    def from_site(self, value: Array) -> Array:
+        ops = backend(value)
+        return ops.asarray(
+            value[..., None] == ops.asarray(np.arange(self.num_classes), value), value
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Bijection(Codec):
+    """`transform` is the host's own map onto `support`."""
+
+    transform: Any
+    support: Any
+    is_over_all_reals: bool = False
+
+    @property
+    def is_identity(self) -> bool:
+        return self.is_over_all_reals
+
+    def layer_shape(self, site_shape: Shape) -> Shape:
+        return tuple(self.transform.inverse_shape(site_shape))
+
+    def to_site(self, x: Array) -> Array:
+        return self.transform(x)
+
+    def from_site(self, value: Array) -> Array:
+        x, inside = self.transform.inv(value), self.support.check(value)
+        inside = inside.reshape((*inside.shape, *(1,) * (x.ndim - inside.ndim)))
+        return backend(x).xp.where(inside, x, np.nan)
+
+    def log_jacobian(self, x: Array) -> Array | None:
+        return None if self.is_identity else self.transform.log_abs_det_jacobian(x, self.to_site(x))

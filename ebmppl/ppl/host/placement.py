@@ -1,0 +1,70 @@
+"""The device on which a public function runs: the caller's choice, or that of the model's params.
+
+Only running a model shows its params. So a call starts on the host's default device, and if the
+first param that it meets lies elsewhere, it starts again there.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, cast
+
+from ebmppl.arrays import tree_leaves
+from ebmppl.arrays.base import F
+from ebmppl.ppl.data.streams import open_data
+from ebmppl.ppl.host.protocol import Host
+
+_IS_UNDECIDED = ContextVar("ebmppl_is_undecided", default=False)
+"""Whether the call in progress has yet to meet a param that tells it its device."""
+
+
+class _Elsewhere(BaseException):
+    """Ends a start on the wrong device. It is no error, so a model's own `except` lets it pass."""
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+
+
+def on_its_device(fn: F) -> F:
+    """Decorate a function whose first argument is a host. A keyword `device` takes precedence."""
+    signature = inspect.signature(fn)
+
+    def run(device: Any, call: inspect.BoundArguments) -> Any:
+        token = _IS_UNDECIDED.set(device is None)
+        try:
+            with call.args[0].ops.on_device(device):
+                return fn(*call.args, **call.kwargs)
+        finally:
+            _IS_UNDECIDED.reset(token)
+
+    @functools.wraps(fn)
+    def placed(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        for name in ("data", "valid"):
+            if isinstance(call.arguments.get(name), Iterator):  # a second start would find it spent
+                call.arguments[name] = open_data(call.arguments[name], name)
+        try:
+            return run(kwargs.get("device"), call)
+        except _Elsewhere as found:
+            device = found.device
+        return run(device, call)
+
+    return cast(F, placed)
+
+
+def follow_device(host: Host, param: Any) -> None:
+    """Let the first param of a call decide its device, if the caller didn't."""
+    if _IS_UNDECIDED.get() and (leaves := tree_leaves(param)):
+        _IS_UNDECIDED.set(False)
+        device = host.ops.device_of(leaves[0])
+        if device is not None and device != host.ops.working_device():
+            raise _Elsewhere(device)
+
+
+def placed_param(host: Host, param: Any) -> Any:
+    """A param's value on the device of the call in progress."""
+    follow_device(host, param)
+    return host.ops.placed(param)

@@ -1,0 +1,223 @@
+"""What shared code needs from Pyro or NumPyro."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import (
+    Any,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypeVar,
+)
+
+import numpy as np
+
+from ebmppl.arrays import Array, Backend, Key, ProcessGroup, Shape
+from ebmppl.errors import check_count
+from ebmppl.posteriors.networks import Network
+from ebmppl.posteriors.stages import Unrolled
+from ebmppl.ppl.host.site_info import SiteInfo
+
+Model: TypeAlias = Callable[..., Any]
+Params: TypeAlias = dict[str, Any]
+Preprocess: TypeAlias = Callable[[Key, Any], Any]
+Message: TypeAlias = Any
+"""An effect message. Both hosts use a dict with "type", "name", "value" and "infer"."""
+Hook: TypeAlias = Callable[[Message], None]
+
+FROZEN = "ebmppl_frozen"
+"""The type that `freeze` gives a param's message. The hosts' own handlers pass it over."""
+
+
+R = TypeVar("R")
+LossFunction: TypeAlias = Callable[[Key, Params, Any], tuple[Array, R]]
+
+
+class UntraceableError(ValueError):
+    """A model hands a site or an argument to code that the host's array library can't follow."""
+
+    @classmethod
+    def beyond(cls, library: str) -> Self:
+        return cls(
+            "The model hands the value of a site or of an argument to Python or NumPy (in an `if`, "
+            f"say), so what depends on it can't be traced. Write that step with {library} alone."
+        )
+
+
+class Optimizer(Protocol):
+    """A host's optimizer, over parameters in their constrained form."""
+
+    def init(self, params: Params, constraints: Mapping[str, Any]) -> Any: ...
+
+    def params(self, state: Any) -> Params:
+        """The current values, safe from later steps."""
+
+    def step(
+        self, state: Any, loss: LossFunction[R], key: Key, inputs: Any, processes: ProcessGroup
+    ) -> tuple[Any, Array, R]:
+        """Descend once on the team's mean of `loss(key, params, inputs)`, which `run_captured` may run.
+
+        Returns the new state, that mean, and the loss's second result.
+        """
+
+    def with_rows(self, state: Any, name: str, is_new: Array, rows: Array) -> Any:
+        """Overwrite some rows of a `unit_norm` param."""
+
+    def end_epoch(self, loss: float) -> None:
+        """Tell a scheduler, if this is one, that an epoch has passed."""
+
+    def saved(self, state: Any) -> Any:
+        """All that it carries, as plain data."""
+
+    def restored(self, like: Any, saved: Any) -> Any:
+        """The state that was `saved`, given a fresh one."""
+
+
+class Host(Protocol):
+    """One probabilistic programming language. Instances are stateless, and pickle."""
+
+    name: str
+    """The name of its package: "pyro" or "numpyro"."""
+
+    @property
+    def ops(self) -> Backend: ...
+
+    # The primitives of a model.
+
+    @property
+    def dist(self) -> Any:
+        """The host's module of distributions."""
+
+    @property
+    def our_dist(self) -> Any:
+        """The module of those that ebmppl adds."""
+
+    def param(
+        self, name: str, init: Array | Callable[[Key], Array], constraint: Any = None
+    ) -> Array: ...
+
+    def sample(self, name: str, distribution: Any, obs: Array | None = None) -> Array: ...
+
+    def plate(self, name: str, size: int) -> AbstractContextManager[Any]: ...
+
+    def factor(self, name: str, log_factor: Array) -> None: ...
+
+    def deferred_factor(
+        self, name: str, shape: Shape, compute: Callable[[], Array], infer: dict[str, Any]
+    ) -> None:
+        """A factor that is computed only if its log-probability is asked for."""
+
+    def factors_are_ignored(self) -> bool:
+        """Whether the whole model is masked out, as under `Predictive`."""
+
+    def on_gradient(self, x: Array, action: Callable[[], None]) -> Array:
+        """`x`, rigged to call `action` if a gradient is taken through it."""
+
+    # Effect handlers.
+
+    def intercept(self, before: Hook, after: Hook) -> AbstractContextManager[Any]: ...
+
+    def hidden(self) -> AbstractContextManager[Any]:
+        """Keep every statement from the handlers further out."""
+
+    def isolated(self, seed: int | Key) -> AbstractContextManager[Any]:
+        """Draw from `seed`, and leave the host's global state as it was."""
+
+    # Reading messages.
+
+    def is_site(self, message: Message) -> bool:
+        """Whether this is a term of the density, and not a plate's or a handler's bookkeeping."""
+
+    def describe(self, message: Message, earlier: Mapping[str, Message]) -> SiteInfo: ...
+
+    def stand_in(self, info: SiteInfo) -> Array:
+        """A value for a free site that has a `family`, which costs nothing to make."""
+
+    def draw(self, key: Key, distribution: Any, count: int) -> Array: ...
+
+    def site_value(self, value: Any, info: SiteInfo) -> Array:
+        """`value` as a new array object, in the dtype that the site's distribution takes."""
+
+    def initial_value(self, message: Message, use_store: bool) -> tuple[Any, bool]:
+        """The value of a param that no handler bound, and whether it may have been trained."""
+
+    def declared_shape(self, message: Message) -> Shape | None:
+        """The shape of a param's initial value, if that is known without computing it."""
+
+    def constraint(self, message: Message) -> Any | None:
+        """A param's constraint, or None if it has none."""
+
+    def same_array(self, a: Any, b: Any) -> bool: ...
+
+    def dependencies(
+        self, fn: Callable[[dict[str, Array]], dict[str, list[Array]]], inputs: dict[str, Array]
+    ) -> dict[str, set[str]]:
+        """For each output of `fn`, the names of the inputs that flow into it."""
+
+    # Guides under the host's own SVI.
+    def next_key(self) -> Key:
+        """From the handlers around the call, or from the global generator."""
+
+    def is_plate(self, message: Message) -> bool: ...
+
+    def point(
+        self, name: str, value: Array, log_prob: Array, like: Message, row_weight: float, infer: Any
+    ) -> None:
+        """A sample statement with one outcome, in the plates of the statement `like`."""
+
+    def bound_value(self, message: Message, value: Any) -> Any:
+        """What a param bound to `value` stands at, which `SVI` may have trained since."""
+
+    def svi_value(self, message: Message, seen: set[str]) -> Any:
+        """The value that a running `SVI` has for a param, or else the message's own.
+
+        `seen` is the caller's to keep from step to step.
+        """
+
+    def stored_value(self, name: str) -> Array | None:
+        """A param's value in the host's global store, if it has one."""
+
+    def network(self, module: Any) -> Network | None:
+        """Adapt a network of the host's own library, if `module` is one."""
+
+    def module(self, network: Unrolled) -> Any:
+        """The same function, as a network of the host's own library."""
+
+    # Training.
+
+    def optimizer(self, optimizer: Any) -> Optimizer:
+        """Adapt anything that the host's `SVI` takes."""
+
+    def adam(self, step_sizes: np.ndarray, momentum: float, epsilon: float) -> Optimizer:
+        """Adam, with the size of each step, β₁ and ε."""
+
+    def unvalidated(self) -> AbstractContextManager[Any]:
+        """Skip the distributions' own argument checks."""
+
+    def allowing_pins(self) -> AbstractContextManager[Any]:
+        """Let a discrete distribution have infinite logits, which pin its units."""
+
+
+def make_key(host: Host, seed: Any) -> Key:
+    """A key from a caller's `seed`."""
+    if isinstance(seed, numbers.Number):
+        seed = check_count("seed", seed, minimum=0)
+        if seed >= 2**32:  # both hosts would drop the high bits
+            raise ValueError(f"seed must be below 2**32, but it is {seed}.")
+    return host.ops.key(seed)
+
+
+def default_float(host: Host) -> Array:
+    """A zero with the host's default floating dtype and device."""
+    return host.ops.xp.zeros(())
+
+
+def check_model(model: Any) -> None:
+    if not callable(model):
+        raise TypeError(
+            f"model must be a model function, but it is a {type(model).__name__}. Pass the "
+            "function itself, uncalled; from ebm.fit, pass result.model."
+        )

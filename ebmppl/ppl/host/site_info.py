@@ -1,0 +1,69 @@
+"""A sample statement's distribution, in terms that suit both hosts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ebmppl.arrays import Array, Shape
+from ebmppl.density.families import Family
+from ebmppl.density.operators import Stencil
+from ebmppl.density.priors import Prior
+from ebmppl.ppl.host.codecs import Codec
+
+
+class DeclaredUnits(NamedTuple):
+    """A distribution of a known family, unwrapped. Axes that a plate added are left out."""
+
+    family: Family
+    bias: Array
+    others: tuple[Array, ...] = ()
+    """The further arguments of the family's `natural`, such as a scale."""
+
+
+class LinearPredictor(NamedTuple):
+    """What a linear distribution adds to its declared bias: codes @ weight."""
+
+    codes: Array
+    weight: Array
+    pattern: Stencil | None
+
+
+@dataclass(frozen=True)
+class SiteInfo:
+    """All that shared code knows about the distribution of one site."""
+
+    label: str
+    declared: DeclaredUnits | None
+    codec: Codec | None
+    """How to hold a site that is not `declared`, if there is a way."""
+    support: Any | None
+    """The host's constraint, for a site that is not `declared`, if it holds for every unit."""
+    plates: frozenset[str]
+    batch_shape: Shape
+    event_shape: Shape
+    strength: Array | None
+    """The product of the `scale` and `mask` handlers, or None for 1."""
+    row_weight: float
+    """How many rows each one stands for, under a subsampled plate."""
+    is_factor: bool
+    is_normalized: bool
+    """Whether it is known to be: a person's own subclass may hold an energy."""
+    predictor: LinearPredictor | None
+    prior: Prior | None
+    """The distribution once more, if it is a sparse prior. Its arrays are as they were declared."""
+    coupled: DeclaredUnits | None = None
+    """The site's units, if they need a coupling. Until `couple` takes it, its codec serves."""
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.batch_shape, *self.event_shape)
+
+    @property
+    def family(self) -> Family | None:
+        held = self.declared or self.codec
+        return None if held is None else held.family
+
+    @property
+    def layer_shape(self) -> Shape:
+        return self.shape if self.codec is None else self.codec.layer_shape(self.shape)

@@ -1,0 +1,216 @@
+"""Wrappers that fix a model's parameters, or the values of its sites."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from ebmppl.arrays import Array, tree_leaves, tree_map
+from ebmppl.errors import quoted
+from ebmppl.moved import HasMovedFields
+from ebmppl.ppl.data.columns import Names, labelled, labels_of, names_of, order_for
+from ebmppl.ppl.data.conversion import as_numpy
+from ebmppl.ppl.host.codecs import Index
+from ebmppl.ppl.host.placement import placed_param
+from ebmppl.ppl.host.protocol import (
+    FROZEN,
+    Host,
+    Message,
+    Model,
+    Params,
+    check_model,
+    default_float,
+)
+from ebmppl.ppl.host.reprs import shown
+from ebmppl.ppl.language.primitives import data_plate
+from ebmppl.ppl.tracing.trace import PARTIAL, ModelTrace, Site, active_trace
+
+HELD: ContextVar[Callable[[str], bool]] = ContextVar("ebmppl_held", default=lambda name: False)
+"""Whether a `freeze` further out will hide a param, which must then stay clear of `SVI`."""
+
+
+class Bindable(ABC):
+    """Has params of its own, beside those of a model."""
+
+    @abstractmethod
+    def with_own_params(self, params: Params) -> Self: ...
+
+
+def with_params(host: Host, model: Model, params: Mapping[str, Any]) -> Any:
+    """Bind values to a model's `param` statements, the weights of its networks included.
+
+    The result is a model like any other, and training starts from the bound values. Params that
+    were learned from a table bring the names of its columns.
+
+    Args:
+        model: a model function, or a guide, whose model is then bound too.
+        params: arrays by param name, in their constrained form. Params left out keep their
+            declared values.
+    """
+    check_model(model)
+    if not isinstance(params, Mapping):
+        raise TypeError(
+            f"params must be a dict of arrays by name, but it is a {type(params).__name__}. From "
+            "ebm.fit or NumPyro's SVI, pass result.params."
+        )
+
+    arrays = as_params(host, params)
+    if isinstance(model, Bindable):
+        return model.with_own_params(arrays)
+    return _WithParams(host, model, arrays)
+
+
+def clamp(host: Host, model: Model, values: Mapping[str, Any]) -> Model:
+    """Hold the finite entries of some sites fixed, and leave their NaN entries free.
+
+    Args:
+        model: a model function.
+        values: an array for each site to clamp. One with a leading row axis gives an independent
+            copy of the model for each row. A site without NaNs is wholly clamped, as by the
+            host's `condition`, and is then left out of the draws.
+    """
+    check_model(model)
+    if not isinstance(values, Mapping):
+        raise TypeError(
+            f"values must be a dict of arrays by site name, not a {type(values).__name__}."
+        )
+    arrays = {name: as_numpy(x, f"The values for site {name!r}") for name, x in values.items()}
+    incomplete = frozenset(name for name, x in arrays.items() if np.isnan(x).any())
+    like = default_float(host)
+    columns = {name: names for name, x in values.items() if (names := names_of(x))}
+    arrays = {name: host.ops.asarray(x, like) for name, x in arrays.items()}
+    return _Clamped(host, model, arrays, incomplete, columns)
+
+
+def as_params(host: Host, params: Mapping[str, Any]) -> Params:
+    def converted(value: Any) -> Any:
+        if isinstance(value, list) and all(isinstance(x, float | int) for x in tree_leaves(value)):
+            value = np.asarray(value)  # nested numbers, as opposed to a network's list of arrays
+        return tree_map(lambda x: _as_floats(host, x), value)
+
+    return labelled({name: converted(value) for name, value in params.items()}, labels_of(params))
+
+
+def _as_floats(host: Host, x: Any) -> Array:
+    array = host.ops.asarray(x if host.ops.is_array(x) else as_numpy(x, "A parameter"))
+    is_float = host.ops.xp.isdtype(array.dtype, "real floating")
+    return array if is_float else host.ops.asarray(array, default_float(host))
+
+
+@dataclass(frozen=True, eq=False)
+class _WithParams:
+    host: Host
+    model: Model
+    params: Params
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_traced := (trace := active_trace(self.host)) is not None:
+            trace.columns = labels_of(self.params) | trace.columns
+        met: set[str] = set()
+        unbound: set[str] = set()
+
+        def bind(message: Message) -> None:
+            if message["type"] not in ("param", FROZEN):
+                return
+            met.add(name := message["name"])
+            if name in self.params:
+                self._check_shape(name, message)
+                message["value"] = placed_param(self.host, self.params[name])
+                if message["type"] == "param" and not (is_traced or HELD.get()(name)):
+                    message["value"] = self.host.bound_value(message, self.params[name])
+            elif message["value"] is None:
+                unbound.add(name)
+
+        with self.host.intercept(bind, lambda message: None):
+            result = self.model(*args, **kwargs)
+        # Spare values are harmless once every param has one: a branch may not have run.
+        if (unknown := self.params.keys() - met) and (unbound or not met):
+            raise ValueError(
+                f"with_params got values for {quoted(sorted(unknown))}, but the model's params "
+                f"are {quoted(sorted(met))}. Correct the names; to fix a site, use ebm.clamp."
+            )
+        return result
+
+    def _check_shape(self, name: str, message: Message) -> None:
+        declared, bound = (
+            self.host.declared_shape(message),
+            getattr(self.params[name], "shape", None),
+        )
+        if declared is not None and bound is not None and tuple(bound) != declared:
+            raise ValueError(
+                f"The param {name!r} is declared with shape {declared}, but with_params got a "
+                f"value of shape {tuple(bound)}. Check that the values belong to this model."
+            )
+
+    def __repr__(self) -> str:
+        return f"with_params({shown(self.model)}, [{quoted(self.params)}])"
+
+
+@dataclass(frozen=True, eq=False)
+class _Clamped(HasMovedFields):
+    host: Host
+    model: Model
+    values: dict[str, Array]
+    incomplete: frozenset[str]
+    columns: dict[str, Names]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer = active_trace(self.host)
+        with self.host.hidden(), self.host.isolated(0):
+            trace = ModelTrace(self.host, self.model, args, kwargs).run()
+        own = self._in_order(trace.columns | ({} if outer is None else outer.columns))
+        with own.in_force(trace.sites):
+            return self.model(*args, **kwargs)
+
+    @contextmanager
+    def in_force(self, sites: dict[str, Site]) -> Iterator[None]:
+        with self._rows(sites), self.host.intercept(self._before, self._after):
+            yield
+
+    def _in_order(self, expected: dict[str, Names]) -> _Clamped:
+        values = self.host.ops.placed(dict(self.values))
+        for name in self.columns.keys() & expected.keys():
+            order = order_for(expected[name], self.columns[name], f"the values for {name!r}")
+            values = values | {name: self.host.ops.take(values[name], order)}
+        return replace(self, values=values)
+
+    def _rows(self, sites: dict[str, Site]) -> AbstractContextManager[Any]:
+        """A plate over the rows of the values, unless the model has one already."""
+        names = [name for name, site in sites.items() if not site.info.is_factor]
+        if unknown := self.values.keys() - set(names):
+            raise ValueError(
+                f"clamp got values for {quoted(sorted(unknown))}, but the model's sites are "
+                f"{quoted(names)}. Correct the names."
+            )
+        for name, value in self.values.items():
+            if not sites[name].info.batch_shape and value.ndim == len(sites[name].shape) + 1:
+                return data_plate(self.host, value)
+        return nullcontext()
+
+    def _before(self, message: Message) -> None:
+        if message["type"] != "sample" or (name := message["name"]) not in self.values:
+            return
+        if name in self.incomplete:
+            message.update(value=None, is_observed=False)
+            message["infer"] = {**message["infer"], PARTIAL: self.values[name]}
+        else:
+            value, ops = self.values[name], self.host.ops
+            if isinstance(self.host.describe(message, {}).codec, Index):
+                value = ops.xp.astype(value, ops.xp.int32)
+            message.update(value=value, is_observed=True)
+
+    def _after(self, message: Message) -> None:
+        """Under the host's own handlers, overwrite the clamped entries of a draw."""
+        is_ours = message["type"] == "sample" and message["name"] in self.incomplete
+        if is_ours and active_trace(self.host) is None:
+            xp, value = self.host.ops.xp, self.values[message["name"]]
+            message["value"] = xp.where(xp.isnan(value), message["value"], value)
+
+    def __repr__(self) -> str:
+        return f"clamp({shown(self.model)}, [{quoted(self.values)}])"

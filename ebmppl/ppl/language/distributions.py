@@ -1,0 +1,297 @@
+"""What the hosts' versions of our distributions share."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ebmppl.arrays import Array, Backend, Key, Shape, backend, detached
+from ebmppl.density import priors
+from ebmppl.density.families import Linear, one_hot, spike_and_slab, spin
+from ebmppl.density.links import linear_predictor
+from ebmppl.errors import check_count
+from ebmppl.posteriors.factors import Gaussian, Spiked
+from ebmppl.ppl.language.convolution import Convolution
+
+
+class Portable:
+    """A distribution's mathematics. A host's subclass adds its base class.
+
+    The parameters are kept as they were given, so that `expand` copies nothing and codes keep their
+    identity.
+    """
+
+    batch_shape: Any
+    event_shape: Any
+    _ops: ClassVar[Any]
+
+    def _floats(self, x: Any) -> Array:
+        ops: Backend = self._ops
+        x = ops.asarray(x)[...]
+        return x if ops.xp.isdtype(x.dtype, "real floating") else ops.asarray(x, ops.xp.zeros(()))
+
+    def _full(self, x: Array) -> Array:
+        return self._ops.xp.broadcast_to(x, (*self.batch_shape, *self.event_shape))
+
+    def _broadcast(self, **shapes: Shape) -> Shape:
+        try:
+            return np.broadcast_shapes(*map(tuple, shapes.values()))
+        except ValueError:
+            found = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+            raise ValueError(
+                f"The shapes in {type(self).__name__} don't broadcast: {found}."
+            ) from None
+
+
+class _Listed(Portable):
+    """The mathematics of a discrete distribution, whose host keeps `logits` at their full shape."""
+
+    logits: Array
+    family: Any
+
+    def enumerate_support(self, expand: bool = True) -> Array:
+        ops, count = self._ops, len(self.family.states)
+        states = ops.asarray(self.family.states, self.logits)
+        states = states.reshape((count, *(1,) * len(self.batch_shape), *self.event_shape))
+        return ops.xp.broadcast_to(states, (count, *self.logits.shape)) if expand else states
+
+
+class Spin(_Listed):
+    """−1 or +1, with P(+1) = sigmoid(logits)."""
+
+    family = spin.Spin()
+
+    def _set(self, logits: Any) -> tuple[Shape, Shape]:
+        self.logits = self._floats(logits)
+        return self.logits.shape, ()
+
+    @property
+    def mean(self) -> Array:
+        return self._ops.xp.tanh(self.logits / 2)
+
+    @property
+    def variance(self) -> Array:
+        return 1 - self.mean**2
+
+    def _draw(self, key: Key, shape: Shape) -> Array:
+        return self.family.sample(key, Linear(detached(self.logits) / 2), shape)
+
+    def _log_prob(self, value: Array) -> Array:
+        return -self._ops.softplus(-self.logits * value)
+
+
+class OneHot(_Listed):
+    """A vector with one unit on, chosen by softmax(logits) over the last axis.
+
+    `allow_off` adds the all-zero vector as a further state, whose logit is 0.
+    """
+
+    def _set(self, logits: Any, allow_off: bool) -> tuple[Shape, Shape]:
+        self.logits = self._floats(logits)
+        if not self.logits.ndim:
+            raise ValueError("OneHot needs logits with an axis of units, but they are a scalar.")
+        self.family = one_hot.OneHot(self.logits.shape[-1], bool(allow_off))
+        return self.logits.shape[:-1], self.logits.shape[-1:]
+
+    @property
+    def allow_off(self) -> bool:
+        return self.family.allow_off
+
+    @property
+    def mean(self) -> Array:
+        normalizer = self.family.log_normalizer(Linear(self.logits))
+        return self._ops.xp.exp(self.logits - normalizer)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * (1 - self.mean)
+
+    def _draw(self, key: Key, shape: Shape) -> Array:
+        return self.family.sample(key, Linear(detached(self.logits)), shape)
+
+    def _log_prob(self, value: Array) -> Array:
+        return self.family.log_prob(self.logits, value)
+
+
+class SpikeAndSlab(Portable):
+    """Exactly 0, or with probability sigmoid(logits) a draw from Normal(loc, scale).
+
+    The density is with respect to a unit mass at 0 and Lebesgue measure elsewhere. It has no map
+    onto the real line, so the host's NUTS and autoguides refuse it.
+
+    With `pool_size` above 1, that many consecutive slabs share each spike. Then `logits` has a last
+    axis of pools, `loc` and `scale` one of slabs, and the slabs are the event.
+    """
+
+    def _set(self, logits: Any, loc: Any, scale: Any, pool_size: int) -> tuple[Shape, Shape]:
+        self.logits, self.loc, self.scale = map(self._floats, (logits, loc, scale))
+        self.family = spike_and_slab.SpikeAndSlab(check_count("pool_size", pool_size))
+        if pool_size > 1 and not self.logits.ndim:
+            raise ValueError("With pool_size above 1, logits needs an axis of pools.")
+        units = self.family.for_units(self.logits).shape
+        shape = self._broadcast(spiked_units=units, loc=self.loc.shape, scale=self.scale.shape)
+        return (shape, ()) if pool_size == 1 else (shape[:-1], shape[-1:])
+
+    @property
+    def pool_size(self) -> int:
+        return self.family.pool_size
+
+    @property
+    def mean(self) -> Array:
+        return self._full(self._factor().mean)
+
+    @property
+    def variance(self) -> Array:
+        return self._full(self._factor().variance)
+
+    @property
+    def unit_logits(self) -> Array:
+        return self.family.for_units(self.logits)
+
+    def _factor(self) -> Spiked:
+        return Spiked.of(self.family, self.logits, Gaussian(self.loc, self.scale))
+
+    def _draw(self, key: Key, shape: Shape) -> Array:
+        ops, size = backend(key), self.pool_size
+        spike_key, slab_key = ops.split(key)
+        pools = shape if size == 1 else (*shape[:-1], shape[-1] // size)
+        spikes = self.family.for_units(ops.bernoulli(spike_key, self.logits, pools))
+        return spikes * spike_and_slab.nonzero(self._factor().slab.sample(slab_key, shape))
+
+    def _log_prob(self, value: Array) -> Array:
+        ops, logits = self._ops, self.family.for_units(self.logits)
+        on = self._factor().slab.unit_log_probs(value) - ops.softplus(-logits) / self.pool_size
+        units = ops.xp.where(value != 0, on, -ops.softplus(logits) / self.pool_size)
+        units = units + self._full(ops.xp.zeros_like(self.scale))
+        return units if self.pool_size == 1 else units.sum(-1)
+
+
+class GroupLaplace(Portable):
+    """A vector with the density ∝ exp(−Σ |group| / scale), over groups of consecutive units.
+
+    |group| is the Euclidean length, so at a mode whole groups vanish (Yuan and Lin 2006). `scale`
+    has a last axis of units, which are the event. A group takes the mean of its units' scales.
+    """
+
+    def _set(self, scale: Any, group_size: int) -> tuple[Shape, Shape]:
+        self.scale, self.group_size = self._floats(scale), check_count("group_size", group_size)
+        shape = tuple(self.scale.shape)
+        if not shape or shape[-1] % group_size:
+            raise ValueError(
+                f"GroupLaplace needs a scale for each unit, in whole groups of {group_size}, but "
+                f"scale has the shape {shape}."
+            )
+        return shape[:-1], shape[-1:]
+
+    @property
+    def mean(self) -> Array:
+        return self._full(0 * self.scale)
+
+    @property
+    def variance(self) -> Array:
+        return self._full((self.group_size + 1) * self.as_prior().scale ** 2)
+
+    def as_prior(self) -> priors.Laplace:
+        prior = priors.Laplace(0 * self.scale, self.scale, self.group_size)
+        return priors.Laplace(prior.loc, prior.shared_in_groups(self.scale), self.group_size)
+
+    def _draw(self, key: Key, shape: Shape) -> Array:
+        return self.as_prior().sample(key, shape)
+
+    def _log_prob(self, value: Array) -> Array:
+        return self.as_prior().log_prob(value + self.mean)
+
+
+class _Linear(Portable):
+    def _set_predictor(
+        self, codes: Any, weight: Any, bias: Any, **others: Shape
+    ) -> tuple[Shape, Shape]:
+        self.codes = codes if self._ops.is_array(codes) else self._floats(codes)
+        x, self.pattern = tuple(self.codes.shape), None
+        if isinstance(weight, Convolution):
+            weight, self.pattern = weight.as_dictionary(x, type(self).__name__)
+        self.weight, self.bias = self._floats(weight), self._floats(bias)
+        matrix = tuple(self.weight.shape) if self.pattern is None else self.pattern.shape
+        if not x or len(matrix) < 2 or x[-1] != matrix[-2]:
+            raise ValueError(
+                f"{type(self).__name__} has codes of shape {x}, so it needs a matrix with a row "
+                f"for each of their units, but that has the shape {matrix}. Is it transposed?"
+            )
+        rows, columns = (*x[:-1], 1), (*matrix[:-2], matrix[-1])
+        shape = self._broadcast(rows=rows, columns=columns, bias=self.bias.shape, **others)
+        if shape[-1] != matrix[-1]:
+            raise ValueError(
+                f"{type(self).__name__} has {matrix[-1]} columns, but {shape[-1]} units."
+            )
+        return shape[:-1], shape[-1:]
+
+    def _predicted(self) -> Array:
+        codes = self._ops.asarray(self.codes, self.weight)
+        return self._full(linear_predictor(codes, self.weight, self.bias, self.pattern))
+
+
+class LinearNormal(_Linear):
+    """Normal(codes @ dictionary + bias, scale), with one event dimension, recorded as linear.
+
+    If `codes` is a site's own value, that site gets the fast solvers and exact conditionals.
+    `dictionary` has a row for each code, or is a `Convolution`. `scale` and `bias` broadcast
+    against the result.
+    """
+
+    def _set(self, codes: Any, dictionary: Any, scale: Any, bias: Any) -> tuple[Shape, Shape]:
+        self.scale = self._floats(scale)
+        return self._set_predictor(codes, dictionary, bias, scale=self.scale.shape)
+
+    @property
+    def dictionary(self) -> Array:
+        return self.weight
+
+    @property
+    def loc(self) -> Array:
+        return self._predicted()
+
+    mean = loc
+
+    @property
+    def variance(self) -> Array:
+        return self._full(self.scale**2)
+
+    def _draw(self, key: Key, shape: Shape) -> Array:
+        return Gaussian(self.loc, self.scale).sample(key, shape)
+
+    def _log_prob(self, value: Array) -> Array:
+        return Gaussian(self.loc, self.scale).unit_log_probs(value).sum(-1)
+
+
+class LinearBernoulli(_Linear):
+    """Bernoulli(logits=codes @ weight + bias), with one event dimension, recorded as linear."""
+
+    @property
+    def logits(self) -> Array:
+        return self._predicted()
+
+    @property
+    def mean(self) -> Array:
+        return self._ops.sigmoid(self.logits)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * (1 - self.mean)
+
+    def _draw(self, key: Key, shape: Shape) -> Array:
+        return self._ops.bernoulli(key, self._ops.stop_gradient(self.logits), shape)
+
+    def _log_prob(self, value: Array) -> Array:
+        logits = self.logits
+        return -self._ops.softplus(self._ops.xp.where(value == 1, -logits, logits)).sum(-1)
+
+
+def unit_rows(x: Array) -> Array:
+    """Each row at length 1. A row of zeros stays so, with a finite gradient."""
+    squares = (x * x).sum(-1)[..., None]
+    return x * backend(x).xp.where(squares > 0, squares, 1.0) ** -0.5
+
+
+def has_unit_rows(x: Array) -> Array:
+    return abs((x * x).sum(-1) - 1) < 1e-4

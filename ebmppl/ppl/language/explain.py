@@ -1,0 +1,95 @@
+"""Show how ebmppl reads a model."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any
+
+from ebmppl.ppl.host.placement import on_its_device
+from ebmppl.ppl.host.protocol import Host, Model
+from ebmppl.ppl.tracing.layout import find_layout
+from ebmppl.ppl.tracing.model_reader import ModelReader
+from ebmppl.ppl.tracing.roles import Roles
+from ebmppl.ppl.tracing.trace import ModelTrace, Site
+
+_HEADER = ("site", "family", "shape", "neighbours", "update", "why")
+_WHY_WIDTH = 50
+
+
+class _Table(str):
+    """A string that shows as itself at a prompt."""
+
+    __repr__ = str.__str__
+
+
+@on_its_device
+def explain(host: Host, model: Model, /, *args: Any, **kwargs: Any) -> str:
+    """A table of each site, its family, its neighbours, and how it will be updated and why.
+
+    Args:
+        model: a model function.
+        *args, **kwargs: its arguments. Sites that they observe are shown as clamped.
+    """
+    reader = ModelReader(host, model, has_data=False)
+    trace = reader.record((args, kwargs))
+    roles = reader.roles(trace)
+    if roles.layers and not roles.refusals:
+        find_layout(trace, roles)
+    rows = [_HEADER]
+    for site in trace.sites.values():
+        if not site.info.is_factor:
+            update, why = _update(site, trace, roles)
+            first, *more = textwrap.wrap(why, _WHY_WIDTH)
+            neighbours = ", ".join(_neighbours(site.name, trace)) or "-"
+            rows.append((site.name, site.info.label, str(site.shape), neighbours, update, first))
+            rows += [("", "", "", "", "", line) for line in more]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return _Table("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def _neighbours(name: str, trace: ModelTrace) -> list[str]:
+    ends = [(p.left.source, p.right.source) for p in trace.couplings.values()]
+    ends += [(site.parent, site.name) for site in trace.sites.values() if site.parent]
+    others = [b for pair in ends for a, b in (pair, pair[::-1]) if a == name and b is not None]
+    return list(dict.fromkeys(others))
+
+
+def _update(site: Site, trace: ModelTrace, roles: Roles) -> tuple[str, str]:
+    if not site.is_free:
+        return "clamped", "its value is given"
+    if site.name in roles.refusals:
+        return "refused", roles.refusals[site.name]
+    ends = [(p.left.source, p.right.source) for p in trace.couplings.values()]
+    family = site.info.family
+    assert family is not None
+    children = [trace.sites[name] for name, parent in roles.links.items() if parent == site.name]
+    if why := roles.non_conjugate.get(site.name) or _why_awkward(site, roles, children, ends):
+        update = "informed Metropolis" if family.is_discrete else "HMC"
+        update += " and jumps" * family.has_spikes
+    elif (site.name, site.name) in ends:
+        update, why = "exact Gibbs, by colour", "conjugate, and coupled to itself"
+    elif children:
+        how = "jointly" if family.is_gaussian else "unit by unit"
+        update, why = f"exact Gibbs, {how}", "conjugate, and its units compete for their children"
+    elif any(site.name in pair for pair in ends):
+        update, why = "exact Gibbs", "conjugate: used only by couple"
+    else:
+        update, why = "exact Gibbs", "nothing depends on it"
+    if roles.is_directed and roles.links and not roles.dependents:
+        update, why = "exact draw", "nothing below it is observed, so it is drawn from the top down"
+    return update if site.partial is None else f"{update}, partly clamped", why
+
+
+def _why_awkward(site: Site, roles: Roles, children: list[Site], ends: list[Any]) -> str:
+    family = site.info.family
+    assert family is not None
+    if site.name in roles.priors:
+        return f"it is {site.info.label}, which no field leaves in its family"
+    if children and not (family.is_discrete or family.has_precision):
+        return f"it is {family.name}, and has children"
+    if children and (site.name, site.name) in ends:
+        return "it has children, and is coupled to itself too"
+    binary = [x.name for x in children if x.info.family and x.info.family.is_discrete]
+    if binary and not family.is_discrete:
+        return f"it is continuous, and its child {binary[0]!r} is binary"
+    return ""

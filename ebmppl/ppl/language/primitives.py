@@ -1,0 +1,253 @@
+"""The statements that ebmppl adds to a model function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Shape
+from ebmppl.density.edges import Pattern
+from ebmppl.density.operators import Operator, Reordered
+from ebmppl.density.statistics import Statistic
+from ebmppl.errors import warn
+from ebmppl.ppl.host.codecs import Index
+from ebmppl.ppl.host.protocol import Host, Message, default_float
+from ebmppl.ppl.language.convolution import Convolution
+from ebmppl.ppl.language.edge_list import EdgeList
+from ebmppl.ppl.tracing.trace import COUPLING, CouplingArgs, ModelTrace, Operand, View, active_trace
+
+
+def couple(
+    host: Host, name: str, x: Array, weight: Array | EdgeList | Convolution, y: Array
+) -> None:
+    """Add the factor x' · weight · y to the log density, and record its structure.
+
+    It means the same as `factor(name, ((x @ weight) * y).sum(-1))`. Because the structure is
+    recorded, a layer that enters the model only through couplings gets exact conditionals.
+
+    Args:
+        name: the name of the factor.
+        x: the value of a site, shaped (..., m), or its `square` or `spike`. It may be any other
+            array too: a covariate, or a function of sites, which are then not conjugate.
+        weight: a matrix of shape (m, n), an `EdgeList` or a `Convolution`. It may be any function
+            of params.
+        y: as `x`, shaped (..., n). If it is the same site, a symmetric matrix counts each pair
+            twice, and an edge list once.
+    """
+    trace, ops = active_trace(host), host.ops
+    views = [trace.view(z) if trace else None for z in (x, y)]
+    left, right = (
+        Operand(ops.asarray(z), view.source, view.statistic)
+        if view
+        else Operand(ops.asarray(z), None)
+        for z, view in zip((x, y), views, strict=True)
+    )
+    coupling, shape = _checked(host, name, left, weight, right, trace)
+    if trace is not None:
+        for view in filter(None, views):
+            trace.note_coupled(view.source)
+        # Only an operation resolves the weight of a module that `with_params` has rebound.
+        coupling = _in_site_order(host, coupling._replace(weight=coupling.weight[...]), views)
+        host.deferred_factor(name, shape, lambda: _product(host, coupling), {COUPLING: coupling})
+        return
+    if host.factors_are_ignored():
+        warn(
+            f"The coupling {name!r} is masked out, as it is under Predictive, so its layers are "
+            "drawn independently of each other. To sample the model, use "
+            "ebm.run_chains(ebm.BlockGibbs(model))."
+        )
+    weight = host.on_gradient(coupling.weight, lambda: _warn_of_missing_log_z(name))
+    host.factor(name, _product(host, coupling._replace(weight=weight)))
+
+
+def data_plate(host: Host, *arrays: Any) -> AbstractContextManager[Any]:
+    """A plate over the rows of the first array that isn't None, and nothing when all are.
+
+    So one model function serves both for a batch of data and for sampling without any, and its
+    draws have no stray axis.
+    """
+    trace = active_trace(host)
+    for array in arrays:
+        if array is not None:
+            shape = np.shape(array)
+            if not shape or not shape[0]:
+                raise ValueError(
+                    f"data_plate needs an array with at least one row, but it has shape "
+                    f"{tuple(shape)}: no rows. To sample without data, pass None."
+                )
+            if trace is None:
+                return host.plate("data", shape[0])
+            trace.has_data_plate = True
+            return _checked_plate(host, shape[0])
+    return nullcontext()
+
+
+@contextmanager
+def _checked_plate(host: Host, num_rows: int) -> Iterator[Any]:
+    """The plate of rows, which names a site whose units it would take for rows."""
+    plate: Any = host.plate("data", num_rows)
+
+    def check(message: Message) -> None:
+        if message["type"] == "sample" and host.is_site(message) and not message.get("done"):
+            shape = tuple(getattr(message["fn"], "batch_shape", ()))
+            if num_rows > 1 and len(shape) >= -plate.dim and shape[plate.dim] not in (1, num_rows):
+                raise ValueError(
+                    f"Site {message['name']!r} has the batch shape {shape}, but the plate has "
+                    f"{num_rows} rows. If that axis counts its units, give it .to_event(1)."
+                )
+
+    with plate as rows, host.intercept(check, lambda message: None):
+        yield rows
+
+
+def reshape(host: Host, x: Array, shape: Shape) -> Array:
+    """Reshape the value of a site so that `couple` still knows it for that site's.
+
+    It means the same as `x.reshape(shape)`. Use it to flatten an image, or several one-hot
+    groups: `ebm.reshape(v, (*v.shape[:-2], -1))`.
+    """
+    reshaped = host.ops.asarray(x).reshape(shape)
+    trace = active_trace(host)
+    if trace is not None and (view := trace.view(x)) is not None:
+        trace.add_alias(reshaped, view)
+    return reshaped
+
+
+def transpose(host: Host, x: Array, axes: Sequence[int]) -> Array:
+    """Permute the axes of a site's value so that `couple` still knows it for that site's.
+
+    If there are fewer `axes` than `x` has, they permute its last ones, so that one call serves with
+    rows and without: `ebm.transpose(v, (2, 0, 1))` puts an image's channels first.
+    """
+    array, trace = host.ops.asarray(x), active_trace(host)
+    lead = array.ndim - len(axes)
+    if lead < 0 or sorted(axis + len(axes) * (axis < 0) for axis in axes) != list(range(len(axes))):
+        raise ValueError(
+            f"axes must be a permutation of the last axes of x, of shape {tuple(array.shape)}, "
+            f"but they are {tuple(axes)}."
+        )
+    whole = (*range(lead), *(lead + axis % len(axes) for axis in axes))
+    permuted = host.ops.xp.permute_dims(array, whole)[...]
+    if trace is not None and (view := trace.view(x)) is not None:
+        info = trace.sites[view.source].info
+        rows = len(info.batch_shape)
+        if array.shape[:rows] == info.batch_shape and whole[:rows] == tuple(range(rows)):
+            order = np.reshape(view.order or range(math.prod(info.event_shape)), array.shape[rows:])
+            order = order.transpose([axis - rows for axis in whole[rows:]])
+            trace.add_alias(permuted, view._replace(order=tuple(order.ravel().tolist())))
+    return permuted
+
+
+def square(host: Host, x: Array) -> Array:
+    """x², which `couple` still knows for a Normal site's: its neighbours then set its precision.
+
+    So `couple("p", ebm.square(v), -phi / 2, h)` adds `phi @ h` to the precision of v, and both
+    layers keep their exact conditionals.
+    """
+    return _statistic(host, x, Statistic.SQUARE)
+
+
+def spike(host: Host, x: Array) -> Array:
+    """1 where x is not 0 and else 0, which `couple` still knows for a `SpikeAndSlab` site's.
+
+    It has the shape of `x`, so the spike of a pool stands once for each of its slabs.
+    """
+    return _statistic(host, x, Statistic.SPIKE)
+
+
+def _statistic(host: Host, x: Array, statistic: Statistic) -> Array:
+    result, trace = statistic.of(host.ops.asarray(x)), active_trace(host)
+    if trace is not None and (view := trace.view(x)) is not None:
+        declared = trace.sites[view.source].info.declared
+        if (
+            declared
+            and view.statistic is Statistic.VALUE
+            and statistic in declared.family.statistics
+        ):
+            trace.add_alias(result, view._replace(statistic=statistic))
+    return result
+
+
+def _in_site_order(host: Host, coupling: CouplingArgs, views: list[View | None]) -> CouplingArgs:
+    """The same factor, with any permutation moved from the operands to the weight."""
+    ops, (left, weight, right, pattern) = host.ops, coupling
+    if pattern and left.source and left.source == right.source and not isinstance(pattern, Pattern):
+        weight, pattern = pattern.dense(weight), None  # which is how a layer is coupled to itself
+    if not any(view and view.order for view in views):
+        return CouplingArgs(left, weight, right, pattern)
+    sizes = [operand.value.shape[-1] for operand in coupling.operands]
+    orders = [
+        view.order if view and view.order else tuple(range(n))
+        for view, n in zip(views, sizes, strict=True)
+    ]
+    if [len(order) for order in orders] != sizes:
+        raise ValueError("Flatten a transposed site with ebm.reshape before coupling it.")
+    rows, columns = map(np.argsort, orders)
+    if pattern is None:
+        weight = ops.take(ops.take(weight, rows, 0), columns)
+    elif isinstance(pattern, Pattern):
+        ends = np.take(orders[0], pattern.rows), np.take(orders[1], pattern.columns)
+        pattern = Pattern(*ends, pattern.shape)
+    else:
+        pattern = Reordered(pattern, *orders)
+    left = left._replace(value=ops.take(left.value, rows))
+    return CouplingArgs(left, weight, right._replace(value=ops.take(right.value, columns)), pattern)
+
+
+def _product(host: Host, coupling: CouplingArgs) -> Array:
+    ops, weight = host.ops, coupling.weight
+    like = weight if ops.xp.isdtype(weight.dtype, "real floating") else default_float(host)
+    x, y = (ops.asarray(operand.value, like) for operand in coupling.operands)
+    weight = ops.asarray(weight, like)
+    return (
+        (x @ weight if coupling.pattern is None else coupling.pattern.times(weight, x)) * y
+    ).sum(-1)
+
+
+def _checked(
+    host: Host, name: str, left: Operand, weight: Any, right: Operand, trace: ModelTrace | None
+) -> tuple[CouplingArgs, Shape]:
+    """The arguments of `couple`, and the shape of its factor."""
+    for _, source, _ in (left, right):
+        if trace and source and isinstance(trace.sites[source].info.codec, Index):
+            raise ValueError(
+                f"The coupling {name!r} uses the site {source!r}, which is Categorical: its value "
+                "is an index, and multiplying by one means nothing. Use ebm.OneHot."
+            )
+    x, y = tuple(left.value.shape), tuple(right.value.shape)
+    first, second = (repr(o.source) if o.source else "an operand" for o in (left, right))
+    found = f"The coupling {name!r} joins {first}, of shape {x}, and {second}, of shape {y}"
+    if not x or not y:
+        raise ValueError(
+            f"{found}, but each needs an axis of units. Give a single unit the shape (1,), with "
+            ".to_event(1), and a weight of shape (1, n)."
+        )
+    pattern: Operator | None = None
+    if isinstance(weight, EdgeList | Convolution):
+        weight, pattern = weight.resolved(host.ops, (x[-1], y[-1]), found)
+    elif (shape := tuple((weight := host.ops.asarray(weight)).shape)) != (x[-1], y[-1]):
+        raise ValueError(
+            f"{found}, so its weight must have the shape {(x[-1], y[-1])}, but it has {shape}. "
+            "Check the sizes of the layers and the data, and whether the weight is transposed. "
+            "It can't differ by row."
+        )
+    try:
+        return CouplingArgs(left, weight, right, pattern), np.broadcast_shapes(x[:-1], y[:-1])
+    except ValueError:
+        raise ValueError(
+            f"{found}, whose leading axes don't match. Both need the same rows. To couple a layer "
+            "that has several axes of units, flatten it with ebm.reshape."
+        ) from None
+
+
+def _warn_of_missing_log_z(name: str) -> None:
+    warn(
+        f"A gradient is being taken through the weight of the coupling {name!r}. The host's own "
+        "ELBO and NUTS leave out log Z, which depends on that weight, so they run away. Learn it "
+        "with ebm.fit, or with PersistentCD, ContrastiveDivergence or ExactLikelihood as the loss. "
+        "For a posterior over it, use ebm.normalized(model) or ebm.Exchange(model)."
+    )

@@ -1,0 +1,1 @@
+"""The kernels, bound to a model, and `run_chains`."""

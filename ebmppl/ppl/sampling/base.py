@@ -1,0 +1,200 @@
+"""Kernels as a caller meets them: bound to a model. Each host adds its `MCMCKernel` interface."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, Shape
+from ebmppl.density.batch import Batch
+from ebmppl.density.self_coupling import sparsified
+from ebmppl.density.target import Values
+from ebmppl.errors import quoted
+from ebmppl.kernels.base import Kernel, compiled_start
+from ebmppl.moved import HasMovedFields
+from ebmppl.ppl.data.columns import Names
+from ebmppl.ppl.data.conversion import Call, as_numpy
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.host.protocol import Host, Message, Model, check_model
+from ebmppl.ppl.host.reprs import ShownAsCalled
+from ebmppl.ppl.tracing.assembly import TracedModel
+from ebmppl.ppl.tracing.checks import check_values
+from ebmppl.ppl.tracing.model_reader import ModelReader
+
+
+class BoundKernel(ShownAsCalled, Hosted):
+    """A Markov kernel as a caller meets it: bound to the model whose free sites it samples.
+
+    A subclass checks its arguments and builds its core. `run_chains` and each host's `MCMC` then
+    take the same steps, and use only the names here that have no underscore:
+
+    1. `read(call)` gives the checked model, after `specialized` has adapted its target.
+    2. `side_input(traced)` gives whatever else the core needs in order to start.
+    3. `start(...)` gives the first state, and `core.step` each later one.
+
+    Each has a default that suits a kernel which needs nothing but its target.
+
+    Attributes:
+        model_fn: the model function.
+        core: the pure `Kernel`.
+    """
+
+    why_not_composable: str | None = None
+    """For a kernel that needs more than a target, why, and what to use in its place."""
+
+    def __init__(self, model: Model, core: Kernel) -> None:
+        check_model(model)
+        self.model_fn, self.core = model, core
+
+    @property
+    def model(self) -> Model:
+        """The model as ArviZ's converters should see it. It compares equal to the model itself."""
+        return _FreeSites(self)
+
+    def run_model(self, call: Call) -> None:
+        self.model_reader().record(call)
+
+    def column_names(self, call: Call) -> dict[str, Names]:
+        """For `to_arviz`."""
+        return self.model_reader().record(call).columns
+
+    def model_reader(self) -> ModelReader:
+        return ModelReader(self.host, self.model_fn, has_data=False)
+
+    def read(self, call: Call) -> TracedModel:
+        """The checked model, for a run."""
+        return self.specialized(self.model_reader().read(call))
+
+    def specialized(self, traced: TracedModel) -> TracedModel:
+        if not self.core.is_invariant:  # it moves the weights
+            return traced
+        return traced.with_target(sparsified(traced.target).for_many_sweeps())
+
+    def side_input(self, traced: TracedModel) -> Any:
+        """What this kernel was given beside its model, such as data, checked and ready for it."""
+        return None
+
+    def default_start(self, data: Batch | None, chains: Shape) -> Values:
+        return {}
+
+    def check_thinning(self, thinning: int) -> None:
+        """Warn if this kernel's draws lose by being thinned."""
+
+    def start(
+        self,
+        key: Key,
+        traced: TracedModel,
+        data: Any,
+        chains: Shape,
+        given: Values,
+    ) -> Any:
+        """The first state of chains with the leading shape `chains`."""
+        given, batch_shape = (
+            given or self.default_start(data, chains),
+            (*chains, *traced.rows),
+        )
+        return compiled_start(key, traced.target, self.core, batch_shape, given, data)
+
+
+class _FreeSites(HasMovedFields):
+    """A model with its observed sites and factors hidden.
+
+    ArviZ would export each as a pointwise log-likelihood, which without log Z it is not, and `loo`
+    would then be silently meaningless.
+    """
+
+    def __init__(self, kernel: BoundKernel) -> None:
+        self.kernel = kernel
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        def hide_observed(message: Message) -> None:
+            if message["type"] == "sample" and message["is_observed"]:
+                message["stop"] = True
+
+        with self.kernel.host.intercept(hide_observed, lambda message: None):
+            self.kernel.run_model((args, kwargs))
+
+    def __eq__(self, other: object) -> bool:
+        """NumPyro's `Gibbs` insists that its blocks share one model."""
+        return self.kernel.model_fn == (
+            other.kernel.model_fn if isinstance(other, _FreeSites) else other
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.kernel.model_fn)
+
+
+def check_kernel(host: Host, kernel: Any) -> None:
+    if not isinstance(kernel, BoundKernel):
+        raise TypeError(
+            "kernel must be an ebmppl kernel, such as ebm.BlockGibbs(model), but it is "
+            f"{kernel!r:.80}."
+        )
+    if kernel.host.name != host.name:
+        raise TypeError(
+            f"This kernel comes from ebmppl.{kernel.host.name}, but it was given to "
+            f"ebmppl.{host.name}. Use one of them throughout."
+        )
+
+
+def inner_kernel(host: Host, kernel: Any, user: str, fix: str = "") -> Kernel:
+    """What `kernel` runs, for a `user` that will run it on targets of its own."""
+    check_kernel(host, kernel)
+    if not kernel.core.is_invariant:
+        raise ValueError(
+            f"{user} needs a kernel that samples the model, but {type(kernel).__name__} doesn't "
+            f"leave the model's distribution invariant. Use ebm.BlockGibbs(model){fix}."
+        )
+    if kernel.why_not_composable is not None:
+        raise ValueError(f"{user} can't run this kernel: {kernel.why_not_composable}")
+    return kernel.core
+
+
+def check_free_sites(option: str, names: Any, traced: TracedModel) -> None:
+    if unknown := [name for name in names if name not in traced.target.names]:
+        raise ValueError(
+            f"{option} names {quoted(unknown)}, but the model's free sites are "
+            f"{quoted(traced.target.names)}. Choose among those."
+        )
+
+
+def flat_start(init_values: Any, traced: TracedModel, chains: Shape) -> Values:
+    """A caller's starting values, checked, as their layers hold them."""
+    if init_values is None:
+        return {}
+    if not isinstance(init_values, Mapping):
+        raise TypeError(
+            f"The initial values must be a dict by site name, not a {type(init_values).__name__}."
+        )
+    check_free_sites("The dict of initial values", init_values, traced)
+    return {name: _flat_site(name, x, traced, chains) for name, x in init_values.items()}
+
+
+def _flat_site(name: str, x: Any, traced: TracedModel, chains: Shape) -> Array:
+    target, info = traced.target, traced.trace.sites[name].info
+    ops, layer = target.ops, target[name]
+    if ops.is_concrete(x):
+        x = as_numpy(x, f"The initial values of {name!r}")
+    shapes = [(*chains, *info.shape), info.shape, info.shape[len(traced.rows) :]]
+    if tuple(x.shape) not in shapes:
+        raise ValueError(
+            f"The initial values of {name!r} have the shape {tuple(x.shape)}, but they need one "
+            f"of {list(dict.fromkeys(shapes))}: a value for each chain, or one for all."
+        )
+    x, given = ops.asarray(x, target.offset), x
+    if info.codec is None:
+        if isinstance(given, np.ndarray):
+            check_values(name, layer.family, given)
+        return layer.flattened(x)
+    if layer.prior is None:
+        flat = layer.flattened(info.codec.from_site(x))
+    else:
+        flat = layer.flattened(ops.xp.where(layer.prior.inside(x) == x, x, np.nan))
+    if ops.is_concrete(flat) and not layer.family.contains(ops.to_numpy(flat)).all():
+        raise ValueError(
+            f"Site {name!r} is {info.label}, and some of its initial values lie outside its "
+            "support or on its edge. Start it from values inside."
+        )
+    return flat

@@ -1,0 +1,80 @@
+"""Sample from a denoising auto-encoder (Bengio, Yao, Alain and Vincent 2013)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ebmppl.arrays import Key, Shape, backend
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Target, Values
+from ebmppl.kernels.base import Info, Kernel, Tune, batch_shape_of
+from ebmppl.posteriors.autoencoders import Autoencoder
+from ebmppl.posteriors.base import WeightedInference
+from ebmppl.ppl.guides.base import BoundGuide, check_guide
+from ebmppl.ppl.sampling.base import BoundKernel
+from ebmppl.ppl.tracing.assembly import TracedModel
+
+
+class _DenoisingState(NamedTuple):
+    values: Values
+    guide: WeightedInference
+
+
+@dataclass(frozen=True)
+class _Denoise(Kernel[_DenoisingState, WeightedInference]):
+    is_invariant = can_be_a_block = False
+
+    def init(self, target: Target, values: Values, data: WeightedInference) -> _DenoisingState:
+        return _DenoisingState(values, data)
+
+    def step(
+        self, key: Key, target: Target, state: _DenoisingState, tune: Tune
+    ) -> tuple[_DenoisingState, Info]:
+        (noise_key, draw_key), guide = backend(key).split(key), state.guide
+        assert isinstance(guide.inference, Autoencoder)
+        codes = guide.inference.noisy_codes(noise_key, _batch(target, state.values), guide.weights)
+        values = target.drawn_down(draw_key, codes, batch_shape_of(state.values))
+        return _DenoisingState(values, guide), {"lp": target.log_density(values)}
+
+
+class DenoisingChain(BoundKernel):
+    """A denoising auto-encoder's Markov chain: corrupt v, encode it, and draw v from the decoder.
+
+    If the decoder has learned the distribution of a row given its corruption, the chain converges
+    to that of the data (Bengio, Yao, Alain and Vincent 2013). It does NOT sample the decoder
+    model's own distribution, whose prior is only a penalty. It starts from codes of 0.
+
+    Args:
+        guide: a trained `AutoencoderGuide` with a `corruption`, such as `result.guide`.
+    """
+
+    def __init__(self, guide: BoundGuide) -> None:
+        check_guide(self.host, guide)
+        if not isinstance(guide.core, Autoencoder) or guide.core.corruption is None:
+            raise ValueError(
+                "DenoisingChain needs an AutoencoderGuide that was trained with a corruption, such "
+                'as ebm.AutoencoderGuide(model, corruption="salt_and_pepper").'
+            )
+        super().__init__(guide.model_fn, _Denoise())
+        self._guide = guide
+
+    def side_input(self, traced: TracedModel) -> Any:
+        target = traced.target
+        if len(target.layers) != 2 or traced.rows or any(x.mask is not None for x in target.layers):
+            raise ValueError(
+                "DenoisingChain runs on a whole model of one layer of codes and one visible layer. "
+                "Run it with no arguments for the model; start it from data with init_values."
+            )
+        zeros = {x.name: target.ops.xp.zeros_like(x.natural.linear)[None] for x in target.layers}
+        return self._guide.trained(_batch(target, zeros))
+
+    def start(self, key: Key, traced: TracedModel, data: Any, chains: Shape, given: Values) -> Any:
+        codes = traced.target.layers[0]
+        zeros = {codes.name: self.host.ops.xp.zeros_like(codes.natural.linear)}
+        return super().start(key, traced, data, chains, zeros | given)
+
+
+def _batch(target: Target, values: Values) -> Batch:
+    """The codes are declared first, since the visible layer is drawn given them."""
+    return Batch(target, {name: values[name] for name in target.names[1:]}, has_covariates=False)

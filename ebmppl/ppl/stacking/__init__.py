@@ -1,0 +1,1 @@
+"""Layer-wise pretraining, and the networks that it gives."""

@@ -1,0 +1,244 @@
+"""Greedy layer-wise training (Hinton, Osindero and Teh 2006; Bengio et al. 2007)."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, Shape, detached
+from ebmppl.density.terms import Layer
+from ebmppl.errors import quoted
+from ebmppl.posteriors.stages import Stage, Unrolled
+from ebmppl.ppl.data.conversion import as_numpy, one_array
+from ebmppl.ppl.evaluation.codes import encode
+from ebmppl.ppl.guides.base import BoundGuide
+from ebmppl.ppl.host.placement import on_its_device
+from ebmppl.ppl.host.protocol import Host, Model, Params, Preprocess, make_key
+from ebmppl.ppl.language.binding import with_params
+from ebmppl.ppl.stacking.layer_maps import down_stage, takes_them_as_they_are, up_stage
+from ebmppl.ppl.tracing.assembly import TracedModel
+from ebmppl.ppl.tracing.checks import check_values
+from ebmppl.ppl.tracing.model_reader import ModelReader
+from ebmppl.ppl.training.fit import fit
+from ebmppl.ppl.training.result import FitResult
+
+_ROUNDING = 1e-3
+
+Options = dict[str, Any]
+"""Arguments of `fit`, "model" among them."""
+
+
+class Stackable(ABC):
+    """A deep model that names the one-layer learners from which it can be built."""
+
+    @abstractmethod
+    def learners(self) -> list[Options]: ...
+
+    @abstractmethod
+    def stacked(self, learned: list[Params]) -> tuple[Params, BoundGuide | None]:
+        """Its params and any recognition network, from those of its learners."""
+
+    def warm_start(self, learned: list[Params]) -> Params:
+        """Where the next learner starts, given those below it."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """What `pretrain` learned. `unroll` turns it into a network.
+
+    Attributes:
+        layers: each learner's `FitResult`, from the bottom up.
+        model: if a deep model was given, that model with its params bound.
+        guide: for a `DBN`, its recognition network.
+    """
+
+    layers: tuple[FitResult, ...]
+    model: Model | None
+    guide: BoundGuide | None
+    _host: Host = field(repr=False)
+    _shapes: tuple[Shape, ...] = field(repr=False)
+    """That of a row, as each learner takes it."""
+
+    def encode(self, data: Any) -> Array:
+        """The top layer's codes, from each layer's own in turn."""
+        for result, shape in zip(self.layers, self._shapes, strict=True):
+            data = _passed_up(self._host, result, shape, data)
+        return data
+
+    def stages(self, with_decoders: bool) -> list[Stage | None]:
+        """Each learner's encoder, and then any decoders; None where it takes more than one pass.
+
+        :meta private:
+        """
+        pairs = list(zip(self.layers, self._shapes, strict=True))
+        up = [_stage(self._host, result, shape) for result, shape in pairs]
+        down = reversed(pairs if with_decoders else [])
+        return up + [down_stage(_read(self._host, x.model, shape).batch) for x, shape in down]
+
+
+@on_its_device
+def pretrain(host: Host, layers: Any, data: Any, *, seed: Any = None, **options: Any) -> Stack:
+    """Train one-layer learners in turn, each on the codes of the one below.
+
+    A learner with Bernoulli visible units gets fresh draws from those codes for every batch. Above
+    max-pooling, the codes are the pools'. All the sizes are checked before any training.
+
+    Args:
+        layers: a list from the bottom up. Each entry is a model, such as `models.RBM`; or a guide,
+            such as `PSDGuide(model)`; or a dict of arguments for `fit`, with "model" among them. In
+            place of the list, a `models.DBM`, `DBN` or `ConvolutionalDBN` names its own layers.
+        data: an array of rows.
+        seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
+        **options: for every layer's `fit`. `preprocess` applies to the data alone, and `valid` is
+            passed up as they are. A `DBM`'s bottom RBM always learns by CD-1.
+    """
+    deep = layers if isinstance(layers, Stackable) else None
+    entries = _entries(layers if deep is None else deep.learners())
+    own = [_options(entry) for entry in entries]
+    learners: list[Options] = [
+        options | {"preprocess": None if i else options.get("preprocess")} | x
+        for i, x in enumerate(own)
+    ]
+    rows: Any = one_array(data, "pretrain")
+    valid, key = options.get("valid"), make_key(host, seed)
+    key, chain_key = host.ops.split(key)
+    example = _prepared(host, chain_key, learners[0], rows[:2])
+    shapes = _checked_chain(host, learners, tuple(example.shape[1:]))
+
+    results: list[FitResult] = []
+    for level, (learner, shape) in enumerate(zip(learners, shapes, strict=True)):
+        key, fit_key, *data_keys = host.ops.split(key, 4)
+        if level:
+            rows, valid = (
+                None if x is None else x.reshape((len(x), *shape)) for x in (rows, valid)
+            )
+            learner["preprocess"] = learner["preprocess"] or _preprocess_codes(
+                host, learner["model"], rows, level
+            )
+        if deep is not None and (start := deep.warm_start([x.params for x in results])):
+            learner["model"] = with_params(host, learner["model"], start)
+        results.append(fit(host, data=rows, **learner | Options(valid=valid, seed=fit_key)))
+        if level + 1 < len(learners):
+            rows, valid = (
+                None
+                if x is None
+                else host.ops.to_numpy(
+                    _passed_up(host, results[-1], shape, _prepared(host, k, learner, x))
+                )
+                for x, k in zip((rows, valid), data_keys, strict=True)
+            )
+    if deep is None:
+        return Stack(tuple(results), None, None, host, shapes)
+    params, guide = deep.stacked([result.params for result in results])
+    model = with_params(host, layers, params)
+    return Stack(tuple(results), model, guide and guide.rebound(model, {}), host, shapes)
+
+
+def _entries(layers: Any) -> Sequence[Any]:
+    if not isinstance(layers, Sequence) or not layers:
+        raise TypeError(
+            "layers must be a list of one-layer models or guides, or an ebm.models.DBM, DBN or "
+            f"ConvolutionalDBN with no params bound, but it is {layers!r:.80}."
+        )
+    return layers
+
+
+def _options(entry: Any) -> Options:
+    if isinstance(entry, BoundGuide):
+        return {"model": entry.model_fn, "guide": entry}
+    if not isinstance(entry, Mapping):
+        return {"model": entry}
+    if "model" not in entry or entry.keys() & {"data", "valid", "seed"}:
+        raise ValueError(
+            f"A layer's dict needs a 'model', and leaves data, valid and seed to pretrain, but "
+            f"this one has {quoted(entry)}."
+        )
+    return dict(entry)
+
+
+def _prepared(host: Host, key: Key, learner: Options, rows: Any) -> Any:
+    preprocess = learner.get("preprocess")
+    return rows if preprocess is None else preprocess(key, host.ops.asarray(as_numpy(rows, "data")))
+
+
+def _preprocess_codes(host: Host, model: Model, codes: np.ndarray, level: int) -> Preprocess | None:
+    batch = _read(host, model, codes.shape[1:]).batch
+    family = batch.model[next(iter(batch.visible))].family
+    if family.event_dim or not family.has_indicator_units:
+        return None
+    if codes.min() < 0 or codes.max() > 1 + _ROUNDING:
+        raise ValueError(
+            f"Layer {level + 1} is Bernoulli, but the codes below it range from {codes.min():.3g} "
+            f"to {codes.max():.3g}. Give it Normal visible units."
+        )
+    return lambda key, x: host.ops.asarray(host.ops.uniform(key, tuple(x.shape), x) < x, x)
+
+
+def _checked_chain(host: Host, learners: list[Options], shape: Shape) -> tuple[Shape, ...]:
+    """The shape of each learner's rows. Codes are flattened for one that won't take their own."""
+    shapes: list[Shape] = []
+    for level, learner in enumerate(learners):
+        inspect.signature(fit).bind(host, data=None, **learner)
+        for candidate in [shape, (math.prod(shape),)][: 2 if level else 1]:
+            try:
+                read = _read(host, learner["model"], candidate)
+                break
+            except ValueError as error:
+                reason = error
+        else:
+            source = f"the codes of layer {level}" if level else "the data"
+            raise ValueError(
+                f"The layers don't chain: {source} have rows of shape {shape}, which layer "
+                f"{level + 1} can't take. {reason}"
+            )
+        if not (read.batch.visible and read.batch.hidden):
+            raise ValueError(f"Layer {level + 1} needs a visible site, and a hidden one.")
+        if (guide := learner.get("guide")) is not None:
+            guide.check(read)
+        shapes.append(candidate)
+        shape = _code_shape(read.batch.hidden[0])
+    return tuple(shapes)
+
+
+def _read(host: Host, model: Model, shape: Shape) -> TracedModel:
+    reader = ModelReader(host, model, has_data=True)
+    with host.unvalidated():
+        return reader.assemble(reader.record(((_example(shape),), {}), use_store=False))
+
+
+def _example(shape: Shape) -> np.ndarray:
+    return np.random.default_rng(0).random((2, *shape))
+
+
+def _stage(host: Host, result: FitResult, shape: Shape) -> Stage | None:
+    batch = _read(host, result.model, shape).batch
+    return up_stage(batch, result.guide) if takes_them_as_they_are(batch, _example(shape)) else None
+
+
+def _code_shape(layer: Layer) -> Shape:
+    return layer.shape[:-1] if layer.family.is_pooled else layer.shape
+
+
+def _passed_up(host: Host, result: FitResult, shape: Shape, data: Any) -> Array:
+    """Where one pass finds the codes, the rows may be means as well as states."""
+    batch, rows = _read(host, result.model, shape).batch, as_numpy(data, "data")
+    if math.prod(rows.shape[1:]) != math.prod(shape) or not np.isfinite(rows).all():
+        raise ValueError(f"The stack takes finite rows of shape {shape}, but data is {rows.shape}.")
+    layer, visible = batch.hidden[0], batch.model[next(iter(batch.visible))]
+    if (stage := _stage(host, result, shape)) is not None:
+        if (states := visible.family.states) is not None:
+            low, high = states.min() - _ROUNDING, states.max() + _ROUNDING
+            if not low <= rows.min() <= rows.max() <= high:
+                check_values(visible.name, visible.family, rows)
+        codes = detached(Unrolled((stage,))(rows))
+    else:
+        codes = encode(host, result.model, rows.reshape((-1, *shape)), result.guide)[layer.name]
+        codes = codes.sum(-1) if layer.family.is_pooled else codes
+    return codes.reshape((len(rows), *_code_shape(layer)))

@@ -1,0 +1,159 @@
+"""Turn a recording into a `Target`."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ebmppl.arrays import Array, Shape, backend, tree_map
+from ebmppl.density.batch import Batch
+from ebmppl.density.self_coupling import normal_form
+from ebmppl.density.target import Target, total
+from ebmppl.density.terms import Coupling, Layer
+from ebmppl.ppl.host.codecs import Codec
+from ebmppl.ppl.host.protocol import default_float
+from ebmppl.ppl.tracing import pins, site_terms
+from ebmppl.ppl.tracing.layout import find_layout
+from ebmppl.ppl.tracing.remainder import remainder_of
+from ebmppl.ppl.tracing.roles import Roles
+from ebmppl.ppl.tracing.trace import ModelTrace, Site
+
+
+@dataclass(frozen=True)
+class TracedModel:
+    """What one call of a model declares."""
+
+    trace: ModelTrace
+    batch: Batch
+    rows: Shape
+    row_weight: float
+    prior: Array
+    """The log-probability of the statements outside the plate, such as a penalty on a weight."""
+
+    @property
+    def target(self) -> Target:
+        return self.batch.model
+
+    def with_target(self, target: Target) -> TracedModel:
+        return replace(self, batch=replace(self.batch, model=target))
+
+    def codec(self, name: str) -> Codec | None:
+        """None if the layer holds the site's own values."""
+        return self.trace.sites[name].info.codec if self.target[name].prior is None else None
+
+    def to_site(self, name: str, x: Array) -> Array:
+        """A site's value, from its layer's flat one."""
+        codec, x = self.codec(name), self.target[name].unflattened(x)
+        return x if codec is None else codec.to_site(x)
+
+
+def assemble(
+    trace: ModelTrace, roles: Roles, incomplete: Collection[str], pinned: Collection[str]
+) -> TracedModel:
+    """The same density as the host's trace gives, term for term.
+
+    The `incomplete` sites may have NaN among their data, and the `pinned` ones an infinite bias.
+    """
+    roles.check()
+    rows, row_weight = find_layout(trace, roles)
+    ops, zero = trace.host.ops, _zero(trace)
+    layers: dict[str, Layer] = {}
+    per_row, priors, constants = [zero], [zero], []
+    for name in roles.layers:
+        site, has_pins = trace.sites[name], name in pinned and name not in roles.dependents
+        finite = pins.made_finite(site, zero) if has_pins else site
+        layers[name], constant = _layer(finite, roles, rows, zero)
+        constants.append(constant)
+        if has_pins:
+            layers[name], gain = pins.pinned(layers[name], site, zero)
+            constants.append(gain)
+    links = tuple(site_terms.link(trace.sites[n], zero, n in layers) for n in roles.links)
+    pairs = []
+    for site in trace.sites.values():
+        if site.name in (*roles.dependents, *layers, *roles.links):
+            continue
+        if site.coupling and any(x.source in layers for x in site.coupling.operands):
+            pairs.append(site)
+        elif rows and site.info.batch_shape[: len(rows)] == rows:
+            per_row.append(site_terms.log_prob(site, zero).reshape((*rows, -1)).sum(-1))
+        else:
+            (priors if rows else per_row).append(site_terms.log_prob(site, zero).sum())
+    couplings, folded = _coupled(pairs, layers, zero)
+    target = Target(tuple(layers.values()), couplings, zero, None, links)
+    has_covariates = roles.has_covariates or bool(target.batch_shape)
+    are_rows_alike = bool(roles.visible) and not has_covariates
+    outside = total(per_row + priors)
+    offset = total([outside, *constants, *folded])
+    if are_rows_alike:  # the plate only repeated them
+        offset, outside = offset.reshape((-1,))[0], outside.reshape((-1,))[0]
+    rest = remainder_of(trace, roles, layers, rows, are_rows_alike) if roles.dependents else None
+    visible = {
+        name: layers[name].flattened(ops.asarray(trace.sites[name].value, zero))
+        for name in roles.visible
+    }
+    known = {name: ~ops.xp.isnan(x) for name, x in visible.items() if name in incomplete}
+    visible |= {name: ops.xp.where(mask, visible[name], 0.0) for name, mask in known.items()}
+    model = replace(target, offset=offset, remainder=rest)
+    batch = Batch(model, visible, has_covariates, outside if roles.is_directed else None, known)
+    return TracedModel(trace, batch, rows, row_weight, total(priors))
+
+
+def _zero(trace: ModelTrace) -> Array:
+    """A zero in the widest floating dtype of the biases and weights, and at least float32."""
+    ops = trace.host.ops
+    biases = [site.info.declared.bias for site in trace.sites.values() if site.info.declared]
+    arrays = [ops.asarray(x) for x in biases] + [p.weight for p in trace.couplings.values()]
+    arrays += [site.info.predictor.weight for site in trace.sites.values() if site.info.predictor]
+    floats = [
+        x for x in arrays if ops.xp.isdtype(x.dtype, "real floating") and x.dtype.itemsize >= 4
+    ]
+    widest = max(floats, key=lambda x: x.dtype.itemsize, default=None)
+    return ops.asarray(0, default_float(trace.host) if widest is None else widest)
+
+
+def _layer(site: Site, roles: Roles, rows: Shape, like: Array) -> tuple[Layer, Array]:
+    """The site's layer, and the constant that normalizes its own distribution.
+
+    If that distribution is a sparse prior, a link or in the remainder, the layer is bare.
+    """
+    ops, family, shape = backend(like), site.info.family, site.info.layer_shape[len(rows) :]
+    assert family is not None
+    is_bare = site.name in (*roles.dependents, *roles.priors, *roles.links)
+    if is_bare:
+        natural, constant = family.blank(ops.asarray(np.zeros(math.prod(shape)), like)), like
+    else:
+        natural, constant = site_terms.natural(site, rows, like)
+    layer = Layer(site.name, family, shape, natural, is_bare=is_bare)
+    if site.name in roles.priors:
+        prior = tree_map(lambda x: site_terms.flat(x, shape, like), site.info.prior)
+        return replace(layer, prior=prior), constant
+    if site.partial is None:
+        return layer, constant
+    partial = site_terms.flat(site.partial, shape, like)
+    return layer.clamped(partial, ~ops.xp.isnan(partial)), constant
+
+
+def _coupled(
+    sites: list[Site], layers: dict[str, Layer], like: Array
+) -> tuple[tuple[Coupling, ...], list[Array]]:
+    """The couplings, and any constants. What acts on single units is folded into `layers`."""
+    couplings, within, constants = [], defaultdict(list), []
+    for site in sites:
+        assert site.coupling is not None
+        left, right = (x.source if x.source in layers else "" for x in site.coupling.operands)
+        if not (left and right):
+            field = site_terms.field(site, bool(left), like)
+            layers[left or right] = layers[left or right].plus(field)
+        elif left == right:
+            within[left].append(site_terms.coupling(site, left, right, like))
+        else:
+            couplings.append(site_terms.coupling(site, left, right, like))
+    for name, terms in within.items():
+        layers[name], merged, constant = normal_form(layers[name], terms)
+        couplings += merged
+        constants.append(constant)
+    return tuple(couplings), constants

@@ -1,0 +1,154 @@
+"""Checks on the numbers in a model and its data. Values that JAX is tracing are passed over."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import to_numpy, tree_leaves, tree_map
+from ebmppl.density import propriety
+from ebmppl.density.families import Family
+from ebmppl.density.target import Target
+from ebmppl.errors import quoted, warn
+from ebmppl.ppl.tracing.pins import check_pins
+from ebmppl.ppl.tracing.trace import ModelTrace
+
+
+def check_data(trace: ModelTrace, first_row: int = 0, allows_missing: bool = False) -> set[str]:
+    """Refuse clamped values outside their site's support, and arguments that aren't finite.
+
+    Returns the sites whose data have gaps, if those are allowed.
+    """
+    incomplete = set()
+    for site in trace.sites.values():
+        family = site.info.declared.family if site.info.declared else None
+        values = _readable(trace, site.given if site.partial is None else site.partial)
+        if values is None or site.info.is_factor:
+            continue
+        if site.partial is not None:
+            _check_partial(site.name, family, values)
+        elif allows_missing and np.isnan(values).any() and id(site.given) in map(id, trace.arrays):
+            _check_partial(site.name, family, values, first_row)
+            incomplete.add(site.name)
+        else:
+            check_values(site.name, family, values, first_row)
+    observed = {id(site.given) for site in trace.sites.values()}
+    for position, array in enumerate(trace.arrays, start=1):
+        values = None if id(array) in observed else _readable(trace, array)
+        if values is not None and np.isnan(values).any():
+            raise ValueError(
+                f"The model's array argument number {position} holds NaN, first at "
+                f"{_first(np.isnan(values), first_row)}. Fill in or drop those rows: only an "
+                "argument that is passed unchanged as obs= can have gaps."
+            )
+    check_pins(trace, first_row)
+    return incomplete
+
+
+def check_values(name: str, family: Family | None, values: np.ndarray, first_row: int = 0) -> None:
+    """Refuse values for the site `name` unless all lie in the support of its family."""
+    if not np.isfinite(values).all():
+        gaps = ~np.isfinite(values)
+        raise ValueError(
+            f"Site {name!r} got {gaps.sum()} NaN or infinite values, the first at "
+            f"{_first(gaps, first_row)}. To treat NaN as unobserved, pass "
+            'missing="marginalize", or for sampling use ebm.clamp. Or else drop those rows.'
+        )
+    if family is None or (is_inside := family.contains(np.atleast_1d(values))).all():
+        return
+    first, noun = _first(~is_inside, first_row), "group" if family.event_dim else "value"
+    raise ValueError(
+        f"Site {name!r} is {family.name}, so its values are {family.support}, but the data range "
+        f"from {values.min():g} to {values.max():g}, and the {noun} at {first} is not "
+        f"one of those. {family.advice(values)}"
+    )
+
+
+def check_target(target: Target) -> None:
+    """Refuse a model that has no finite total mass."""
+    ops = target.ops
+    if not all(map(ops.is_concrete, tree_leaves(target))):
+        return
+    opaque = () if target.remainder is None else (*target.non_conjugate, *target.remainder.children)
+    for layer in target.layers:
+        if not _is_finite(target, (layer.natural, layer.prior)):
+            raise ValueError(
+                f"The parameters of site {layer.name!r} hold NaN or infinity. Check its bias and "
+                "any covariates. Only a Bernoulli or Spin site's own bias can be infinite, or a "
+                "OneHot's at minus infinity; to pin other units, use ebm.clamp."
+            )
+        if layer.prior is None and not target.link_to(layer.name):
+            natural = tree_map(ops.to_numpy, layer.natural)
+            layer.family.check(layer.name, natural, is_whole=layer.name not in opaque)
+    for coupling in target.couplings:
+        if not _is_finite(target, coupling):
+            raise ValueError(
+                f"The weight between {coupling.left!r} and {coupling.right!r} holds NaN or "
+                "infinity. Check the parameters that it is made of."
+            )
+    scales = [(link.child, link.scale) for link in target.links if link.is_normal]
+    for name, scale in scales + [(x.name, x.prior.scale) for x in target.layers if x.prior]:
+        if not (ops.to_numpy(scale) > 0).all():
+            raise ValueError(f"The scale of site {name!r} must be above 0, but it is not.")
+    for link in target.links:
+        if link.is_normal and link.value is None and (ops.to_numpy(link.precision) <= 0).any():
+            raise ValueError(
+                f"The model is improper: the Normal site {link.child!r} is masked out in some "
+                "rows, or has an infinite scale, so it can't be normalized. Leave those rows out."
+            )
+        if not _is_finite(target, replace(link, value=None)):
+            raise ValueError(
+                f"The weight, bias or scale of site {link.child!r} holds NaN or infinity. Check "
+                "the parameters that it is made of."
+            )
+    if not propriety.is_proper(target):
+        raise ValueError(
+            "The model is improper, or can't be shown not to be: it can't be normalized if its "
+            f"couplings leave {quoted(x.name for x in propriety.at_risk(target))} a precision that "
+            "is not positive definite, or a rate that is not positive, as these may. Shrink those "
+            "weights, or the layers' scales."
+        )
+
+
+def warn_if_untrained(trace: ModelTrace) -> None:
+    if unbound := [name for name, param in trace.params.items() if not param.is_bound]:
+        warn(
+            f"The params {quoted(unbound)} have their initial values, so this model may be "
+            "untrained. Use result.model from ebm.fit, or ebm.with_params(model, params)."
+        )
+
+
+def _is_finite(target: Target, tree: Any) -> bool:
+    return all(np.isfinite(target.ops.to_numpy(x)).all() for x in tree_leaves(tree))
+
+
+def _check_partial(
+    name: str, family: Family | None, values: np.ndarray, first_row: int = 0
+) -> None:
+    if family is None:
+        check_values(name, None, np.where(np.isnan(values), 0, values), first_row)
+        return
+    groups = family.grouped(np.atleast_1d(values))
+    gaps = np.isnan(groups)
+    if (gaps.any(-1) != gaps.all(-1)).any():
+        raise ValueError(
+            f"Site {name!r} is {family.name}, but only a part of a group is known. "
+            "Give each group either all its values or all NaN."
+        )
+    filler = 1.0 if family.states is None else family.states[0]
+    check_values(name, family, np.where(gaps, filler, groups).reshape(values.shape), first_row)
+
+
+def _readable(trace: ModelTrace, x: Any) -> np.ndarray | None:
+    ops = trace.host.ops
+    if x is None or not ops.is_concrete(x):
+        return None
+    return to_numpy(x)
+
+
+def _first(wrong: np.ndarray, first_row: int) -> str:
+    index = np.argwhere(np.atleast_1d(wrong))[0]
+    index[0] += first_row
+    return f"index {tuple(index.tolist())}"

@@ -1,0 +1,172 @@
+"""A model together with a data set, checked whole and then read a block of rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import tree_leaves
+from ebmppl.density.batch import Batch
+from ebmppl.density.families import Moments
+from ebmppl.errors import check_choice, quoted
+from ebmppl.ppl.data.columns import Names
+from ebmppl.ppl.data.conversion import arguments, as_call
+from ebmppl.ppl.data.limits import check_room
+from ebmppl.ppl.data.sources import BLOCK_ROWS, Source, num_rows
+from ebmppl.ppl.data.streams import open_data
+from ebmppl.ppl.host.protocol import Host, Model, Params
+from ebmppl.ppl.tracing.assembly import TracedModel
+from ebmppl.ppl.tracing.checks import check_values, warn_if_untrained
+from ebmppl.ppl.tracing.model_reader import ModelReader
+
+_INCOMPLETE_ROWS = 250
+"""With gaps, each row may have a covariance matrix of its own."""
+
+
+class DatasetReader:
+    """For a model that should have been trained by now. Raises at once if any row is unfit."""
+
+    def __init__(self, reader: ModelReader, data: Any) -> None:
+        source = open_data(data)
+        self.reader, self.dataset = reader, in_the_models_order(reader, source)[0]
+        self.given_columns = source.columns
+        if not self.dataset.is_steady:
+            raise ValueError(
+                "data gives other rows on each pass, as a DataLoader with shuffle=True does, so "
+                "results couldn't be matched to rows. Turn that off, or pass iter(data)."
+            )
+        self._head, self._feeds = self._read_head()
+        for first_row, block in self.dataset.blocks():
+            if self._head is not None and not first_row:
+                continue
+            if self._feeds:
+                assert self._head is not None
+                for name, x in self._visible(block).items():
+                    check_values(name, self._head.target[name].family, x, first_row)
+            else:
+                reader.check(reader.record(as_call(block)), first_row)
+        self._block_rows = _INCOMPLETE_ROWS if reader.incomplete else BLOCK_ROWS
+        is_settled = self._feeds or len(self.dataset) <= BLOCK_ROWS  # no later block added a mask
+        self.first = (is_settled and self._head) or self._read(self.dataset[: self._block_rows])
+        warn_if_untrained(self.first.trace)
+
+    def __iter__(self) -> Iterator[TracedModel]:
+        return (traced for _, traced in self.with_blocks())
+
+    def with_blocks(self) -> Iterator[tuple[Any, TracedModel]]:
+        for first_row, block in self.dataset.blocks(self._block_rows):
+            yield block, self._read(block) if first_row else self.first
+
+    def sample(self) -> TracedModel:
+        """One block of rows, evenly spaced, since data are often sorted."""
+        if len(self.dataset) <= self._block_rows:
+            return self.first
+        places = np.arange(self._block_rows) * len(self.dataset) // self._block_rows
+        return self._read(self.dataset[places])
+
+    def check_room(self, values_per_row: int, what: str) -> None:
+        """For a result, which is held twice as its blocks are joined."""
+        num_bytes = 2 * len(self.dataset) * values_per_row * self.first.target.offset.dtype.itemsize
+        check_room(num_bytes, what, "Pass a slice of the rows at a time, and save each result.")
+
+    def _read_head(self) -> tuple[TracedModel | None, dict[str, int]]:
+        """Read the first block, unless missing values call for smaller ones.
+
+        If the data only fill visible sites, every block shares that reading. The second result then
+        has the place of each visible site's array among the data's, and is otherwise empty.
+        """
+        if self.reader.allows_missing:
+            return None, {}
+        head = read_rows(self.reader, self.dataset[:BLOCK_ROWS])
+        arrays, sites, visible = head.trace.arrays, head.trace.sites, head.batch.visible
+        feeds = {n: i for n in visible for i, x in enumerate(arrays) if sites[n].given is x}
+        is_plain = not (head.batch.has_covariates or head.target.remainder or self.reader.pinned)
+        is_whole = sorted(feeds.values()) == list(range(len(arrays)))
+        return head, feeds if is_plain and is_whole and feeds.keys() == visible.keys() else {}
+
+    def _visible(self, block: Any) -> dict[str, np.ndarray]:
+        assert self._head is not None
+        leaves, target = tree_leaves(block), self._head.target
+        return {n: leaves[i].reshape((-1, *target[n].shape)) for n, i in self._feeds.items()}
+
+    def _read(self, block: Any) -> TracedModel:
+        if (head := self._head) is None or not self._feeds:
+            return read_rows(self.reader, block)
+        target, visible = head.target, self._visible(block)
+        flat = {
+            n: target.ops.asarray(target[n].flattened(x), target.offset) for n, x in visible.items()
+        }
+        return replace(head, batch=replace(head.batch, visible=flat), rows=(num_rows(block),))
+
+
+def data_reader(host: Host, model: Model, missing: str = "raise") -> ModelReader:
+    check_choice("missing", missing, ["raise", "marginalize"])
+    return ModelReader(host, model, has_data=True, allows_missing=missing == "marginalize")
+
+
+def in_the_models_order(
+    reader: ModelReader, source: Source, prepare: Callable[[Any], Any] = lambda rows: rows
+) -> tuple[Source, dict[str, Names]]:
+    """The data with their columns as they were when the params were learned, and those names.
+
+    The model sees rows after `prepare`. Where that changes their width, the names no longer apply.
+    """
+    if not source.columns:
+        return source, {}
+    call = as_call(prepare(source[:2]))
+    trace, seen = reader.record(call, use_store=False), arguments(call)
+    kept = {k: x for k, x in source.columns.items() if np.shape(seen.get(k, ()))[1:] == (len(x),)}
+    expected = trace.expected_columns(kept)
+    return source.in_order(expected, "data"), {trace.label(k): x for k, x in expected.items()}
+
+
+def read_without_data(host: Host, model: Model) -> TracedModel:
+    try:
+        return ModelReader(host, model, has_data=False).read(((), {}))
+    except (TypeError, AttributeError) as error:
+        error.add_note(
+            "The model was called with nothing. If it needs its arguments, as one with covariates "
+            "does, pass data."
+        )
+        raise
+
+
+def read_rows(
+    reader: ModelReader, block: Any, params: Params | None = None, first_row: int = 0
+) -> TracedModel:
+    """The checked declaration for a block of a data set."""
+    traced = reader.inspect(reader.record(as_call(block), params), first_row)
+    if traced.rows != (count := num_rows(block),):
+        raise ValueError(
+            f"The model was given {count} rows, but its layers have rows of shape "
+            f"{traced.rows}. Pass data shaped (rows, units), and declare the layers inside "
+            "`with ebm.data_plate(...)`."
+        )
+    return traced
+
+
+def check_has_visible(traced: TracedModel) -> None:
+    if not traced.batch.visible:
+        raise ValueError(
+            f"The data reach none of the model's sites ({quoted(traced.target.names)}). Pass "
+            "the model's argument on to its visible layer: sample(..., obs=v)."
+        )
+
+
+def visible_moments(blocks: Iterable[tuple[Batch, np.ndarray]]) -> dict[str, Moments]:
+    """Those of each visible unit where it is known, from batches and their rows' weights."""
+    sums: dict[str, np.ndarray] = {}
+    size = 0
+    for batch, weights in blocks:
+        size, to_numpy = size + len(weights), batch.model.ops.to_numpy
+        for name, values in batch.visible.items():
+            x = to_numpy(values).astype(float)
+            count = weights @ to_numpy(batch.known[name]) if name in batch.known else weights.sum()
+            powers = np.broadcast_arrays(count, weights @ x, weights @ (x * x))
+            sums[name] = sums.get(name, 0) + np.stack(powers)
+    with np.errstate(invalid="ignore"):  # a unit that is never known gets NaN
+        means = {name: x[1:] / x[0] for name, x in sums.items()}
+    return {n: Moments(size, x[0], (x[1] - x[0] ** 2).clip(min=0)) for n, x in means.items()}

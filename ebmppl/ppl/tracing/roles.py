@@ -1,0 +1,255 @@
+"""What part each site plays, from what flows into what in the model function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ebmppl.density.statistics import VALUES
+from ebmppl.moved import HasMovedFields
+from ebmppl.ppl.host.codecs import Index
+from ebmppl.ppl.tracing.flows import argument_tags, find_flows, outlive_their_rows
+from ebmppl.ppl.tracing.global_latents import GLOBAL_LATENT, find_global_latents
+from ebmppl.ppl.tracing.trace import CouplingArgs, ModelTrace, Site
+
+
+@dataclass
+class Roles(HasMovedFields):
+    """The layers are the sites that vary: the free ones, and the `visible` ones that data fill.
+
+    Every other observed site is a constant.
+    """
+
+    layers: tuple[str, ...]
+    visible: tuple[str, ...]
+    has_covariates: bool = False
+    refusals: dict[str, str] = field(default_factory=dict)
+    """For each layer that no kernel can sample, why not."""
+    non_conjugate: dict[str, str] = field(default_factory=dict)
+    """For each layer that the remainder reads, why."""
+    dependents: tuple[str, ...] = ()
+    """The statements whose terms make up the remainder."""
+    fields: dict[str, str] = field(default_factory=dict)
+    """For each such `couple` that still takes a layer directly, that layer."""
+    children: tuple[str, ...] = ()
+    """The layers that the remainder acts on as a field."""
+    priors: tuple[str, ...] = ()
+    """The layers that keep a sparse prior as a term of their own."""
+    links: dict[str, str] = field(default_factory=dict)
+    """For each linear site that is a link, its parent."""
+    is_directed: bool = False
+    """Whether every layer is normalized given its parents, and no other term depends on one."""
+
+    def check(self) -> None:
+        for name, reason in self.refusals.items():
+            raise ValueError(f"Site {name!r} can't be sampled: {reason}")
+
+
+def find_roles(trace: ModelTrace, has_data: bool) -> Roles:
+    """Run the model once more, with its inputs tagged.
+
+    With `has_data`, an observed site is visible if its value comes from the model's arguments,
+    and all are if none does. Without, no site is visible.
+    """
+    samples = [site for site in trace.sites.values() if not site.info.is_factor]
+    observed = [site for site in samples if not site.is_free]
+    tags = argument_tags(trace) if has_data else {}
+    flows = find_flows(trace, tags, samples if has_data else [s for s in samples if s.is_free])
+
+    fed = [site for site in observed if flows[f"given {site.name}"] & set(tags.values())]
+    visible = (fed or observed) if has_data else []
+    layers = [site for site in samples if site.is_free or site in visible]
+    _pass_on(flows, trace, [site for site in observed if site not in visible])
+    # Using an argument that is observed unchanged is the same as using its site.
+    layer_tags = {f"site {site.name}": site.name for site in layers}
+    layer_tags |= {tags[id(site.given)]: site.name for site in visible if id(site.given) in tags}
+
+    roles = Roles(_names(layers), _names(visible))
+    plain = [
+        site for site in layers if not flows.get(f"prior {site.name}", set()) & layer_tags.keys()
+    ]
+    roles.priors = _sparse_priors(trace, plain)
+    opaque = [site for site in layers if site.name not in roles.priors]
+    dependents = {site.name for site in opaque if site.info.declared is None}
+    for site in opaque:
+        _note_family(roles, site)
+    order, is_cyclic = list(trace.sites), False
+    for output, sources in flows.items():
+        kind, name = output.split(" ", 1)
+        user = trace.sites[name]
+        if kind == ("distribution" if name in roles.priors else "prior"):
+            continue
+        if kind == "given" and user in visible:
+            sources = {tag for tag in sources if tag.startswith("site ")}
+        for tag in sorted(sources & layer_tags.keys()):
+            _note_use(roles, layer_tags[tag], kind, user)
+            dependents.add(name)
+            # An argument can feed a site that comes before its own, and then no order normalizes.
+            is_cyclic |= order.index(layer_tags[tag]) >= order.index(name) and tag in tags.values()
+        roles.has_covariates |= bool((sources - layer_tags.keys()) & set(tags.values()))
+    for name, shaped in find_global_latents(trace, flows).items():
+        reason = f"it shapes {shaped!r} from outside the layers. {GLOBAL_LATENT}"
+        roles.refusals.setdefault(name, reason)
+    _note_links(roles, trace, dependents)
+    _note_dependents(roles, trace, dependents)
+    roles.is_directed = not is_cyclic and _is_directed(
+        trace, roles.layers, {*dependents, *roles.links}
+    )
+    # Rows that the model closes over can't be told from one another's covariates.
+    roles.has_covariates |= bool(dependents and visible and not fed)
+    if dependents and fed and not roles.has_covariates:
+        roles.has_covariates = outlive_their_rows(trace, dependents)
+    return roles
+
+
+def _pass_on(flows: dict[str, set[str]], trace: ModelTrace, constants: list[Site]) -> None:
+    """What uses an observed site depends on whatever its value was computed from."""
+    for site in constants:
+        behind = set(flows[f"given {site.name}"])
+        for sources in flows.values():
+            sources |= behind if f"site {site.name}" in sources else set()
+        for name, coupling in trace.couplings.items():
+            if any(x.source == site.name for x in coupling.operands):
+                flows[f"operand {name}"] |= behind
+        for child in trace.sites.values():
+            if child.parent == site.name:
+                flows[f"distribution {child.name}"] |= behind
+
+
+def _names(sites: list[Site]) -> tuple[str, ...]:
+    return tuple(site.name for site in sites)
+
+
+def _note_family(roles: Roles, site: Site) -> None:
+    info, name = site.info, site.name
+    if info.declared is not None:
+        return
+    if info.codec is None:
+        roles.refusals[name] = (
+            f"it is {info.label}, and a free site must be binary, categorical or continuous. "
+            "Change its distribution, fix its value, or make it a param."
+        )
+    elif not info.codec.is_identity and (name in roles.visible or site.partial is not None):
+        roles.refusals[name] = (
+            f"it is {info.label}, and a site that is visible or partly clamped must be Bernoulli, "
+            "ebm.Spin, ebm.OneHot, or continuous over all real numbers. Recode its values."
+        )
+    if isinstance(info.codec, Index):
+        reason = "it is an index, so no gradient guides its proposals; ebm.OneHot has one"
+    else:
+        reason = f"it is {info.label}, which no field leaves in its family"
+    roles.non_conjugate[name] = reason
+
+
+def _note_use(roles: Roles, layer: str, kind: str, user: Site) -> None:
+    noun = "coupling" if user.coupling else "factor" if user.info.is_factor else "site"
+    if kind == "weight":
+        reason = f"the weight of the coupling {user.name!r} depends on it. {GLOBAL_LATENT}"
+        roles.refusals.setdefault(layer, reason)
+    elif kind == "support":
+        roles.refusals.setdefault(
+            user.name,
+            f"its support depends on the site {layer!r}. Draw it from a fixed support, and "
+            "rescale it afterwards.",
+        )
+    elif kind == "given" and user.name in roles.visible:
+        reason = f"its observed value depends on the site {layer!r}. Observe the data themselves."
+        roles.refusals.setdefault(user.name, reason)
+    elif kind == "operand":
+        roles.non_conjugate.setdefault(layer, f"the coupling {user.name!r} takes a function of it")
+    else:
+        roles.non_conjugate.setdefault(layer, f"the {noun} {user.name!r} depends on it")
+
+
+def _note_links(roles: Roles, trace: ModelTrace, dependents: set[str]) -> None:
+    """A linear site that can't be a link joins the remainder."""
+    children = {s.name: s.parent for s in trace.sites.values() if s.parent in roles.layers}
+    has_rows = _share_their_rows(trace, {*roles.layers, *dependents, *children})
+    for name, parent in children.items():
+        assert parent is not None
+        is_direct = _takes_it_directly(trace, name, parent in roles.priors)
+        if has_rows and is_direct and name not in dependents:
+            roles.links[name] = parent
+        else:
+            dependents.add(name)
+            roles.non_conjugate.setdefault(parent, f"the site {name!r} depends on it")
+
+
+def _note_dependents(roles: Roles, trace: ModelTrace, dependents: set[str]) -> None:
+    declared = [name for name in roles.layers if trace.sites[name].info.declared is not None]
+    for name, coupling in trace.couplings.items():
+        sources = [x.source for x in coupling.operands if x.source and x.source in roles.layers]
+        if len(sources) == 2 and _has_no_colouring(trace, coupling):
+            dependents.add(name)
+            roles.non_conjugate.setdefault(sources[0], f"the coupling {name!r} joins it to itself")
+        direct = [source for source in sources if source in declared]
+        if name in dependents or len(direct) < len(sources):
+            dependents.add(name)
+            if len(direct) == 1:
+                roles.fields[name] = direct[0]
+            else:
+                for source in direct:
+                    reason = f"the scale of its coupling {name!r} depends on another site"
+                    roles.non_conjugate.setdefault(source, reason)
+    roles.dependents = tuple(name for name in trace.sites if name in dependents)
+    roles.children = tuple(n for n in declared if n in dependents or n in roles.fields.values())
+
+
+def _has_no_colouring(trace: ModelTrace, coupling: CouplingArgs) -> bool:
+    """Whether it couples a layer to itself in a way that leaves no group an exact conditional."""
+    left, right = coupling.operands
+    if left.source is None or left.source != right.source:
+        return False
+    family = trace.sites[left.source].info.family
+    is_closed = family is None or family.can_couple_to_itself
+    return not is_closed or (left.statistic, right.statistic) != VALUES
+
+
+def _sparse_priors(trace: ModelTrace, candidates: list[Site]) -> tuple[str, ...]:
+    """Those with a sparse prior that are codes of a linear site, or could have exact zeros."""
+    parents = {site.parent for site in trace.sites.values()}
+    coupled = {x.source for coupling in trace.couplings.values() for x in coupling.operands}
+
+    def qualifies(site: Site) -> bool:
+        prior, codec = site.info.prior, site.info.codec
+        if prior is None or codec is None or not (site.is_free and _is_plain(site)):
+            return False
+        is_wanted = site.name in parents or (prior.is_sharp and codec.is_identity)
+        return is_wanted and site.name not in coupled
+
+    return tuple(site.name for site in candidates if qualifies(site))
+
+
+def _share_their_rows(trace: ModelTrace, names: Collection[str]) -> bool:
+    sites = [trace.sites[name] for name in names]
+    return len({(site.info.batch_shape, site.info.plates) for site in sites}) == 1
+
+
+def _takes_it_directly(trace: ModelTrace, name: str, is_prior: bool) -> bool:
+    """Whether a linear site has one matrix, and one vector of its parent's own values a row."""
+    site = trace.sites[name]
+    assert site.info.predictor is not None
+    assert site.parent is not None
+    (codes, weight, pattern), parent = site.info.predictor, trace.sites[site.parent].info
+    flat = (*parent.batch_shape, math.prod(parent.event_shape))
+    return (
+        (is_prior or parent.codec is None or parent.codec.is_identity)
+        and tuple(codes.shape) == flat
+        and (weight.ndim == 2 or pattern is not None)
+        and len(site.info.event_shape) == 1
+        and np.broadcast_shapes(tuple(site.value.shape), site.shape) == site.shape
+    )
+
+
+def _is_directed(trace: ModelTrace, layers: Collection[str], dependents: set[str]) -> bool:
+    sites = [trace.sites[name] for name in layers]
+    coupled = {x.source for coupling in trace.couplings.values() for x in coupling.operands}
+    are_normalized = all(site.info.is_normalized and _is_plain(site) for site in sites)
+    return are_normalized and dependents <= set(layers) and coupled.isdisjoint(layers)
+
+
+def _is_plain(site: Site) -> bool:
+    return site.info.strength is None and site.partial is None

@@ -1,0 +1,296 @@
+"""One run of a model function, with every statement in it written down."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Collection, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from ebmppl.arrays import Array, Shape, tree_leaves
+from ebmppl.density.operators import Operator
+from ebmppl.density.statistics import Statistic
+from ebmppl.errors import quoted
+from ebmppl.ppl.data.columns import Names
+from ebmppl.ppl.data.conversion import Argument, arguments
+from ebmppl.ppl.host.placement import follow_device, placed_param
+from ebmppl.ppl.host.protocol import FROZEN, Host, Message, Model, Params
+from ebmppl.ppl.host.site_info import SiteInfo
+
+COUPLING = "ebmppl_pairing"
+"""The `infer` key under which `couple` passes its structure."""
+PARTIAL = "ebmppl_partial"
+"""The `infer` key under which `clamp` passes values that have gaps."""
+
+_HOSTS = {"pyro": "Pyro", "numpyro": "NumPyro"}
+_ACTIVE: ContextVar[ModelTrace | None] = ContextVar("ebmppl_recording", default=None)
+
+
+class ShapeError(ValueError):
+    """A site got rows of the wrong shape. `flattens` is that shape, if flat rows would do."""
+
+    flattens: Shape | None = None
+
+
+class Operand(NamedTuple):
+    value: Array
+    source: str | None
+    """The site whose value this is, or None if it was computed or came from elsewhere."""
+    statistic: Statistic = Statistic.VALUE
+
+
+class View(NamedTuple):
+    """What an array is of a site."""
+
+    source: str
+    order: tuple[int, ...] | None = None
+    """For each of its units, that unit's place in the site; None if they are in the same order."""
+    statistic: Statistic = Statistic.VALUE
+
+
+class CouplingArgs(NamedTuple):
+    """The arguments of a `couple` call."""
+
+    left: Operand
+    weight: Array
+    right: Operand
+    pattern: Operator | None
+    """For an edge list or a convolution."""
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.left, self.right
+
+
+class Param(NamedTuple):
+    value: Any
+    constraint: Any | None
+    is_bound: bool
+    is_frozen: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A sample statement or a factor."""
+
+    name: str
+    info: SiteInfo
+    distribution: Any
+    value: Array
+    given: Any | None
+    """What `obs=`, `condition` or `substitute` supplied, untouched; None for a free site."""
+    partial: Array | None
+    coupling: CouplingArgs | None
+    parent: str | None
+    """The site whose value a linear distribution takes for its codes."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.info.shape
+
+    @property
+    def is_free(self) -> bool:
+        return self.given is None
+
+
+@dataclass(eq=False)
+class ModelTrace:
+    """A call of a model, and what it declared. `run` fills it in.
+
+    `param_values` and `site_values` overrule whatever else would set those params and sites.
+    The statements named in `ignored` are left to the handlers further out.
+    """
+
+    host: Host
+    model: Model
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    param_values: Mapping[str, Any] = field(default_factory=dict)
+    site_values: Mapping[str, Array] = field(default_factory=dict)
+    use_store: bool = True
+    ignored: Collection[str] = ()
+
+    sites: dict[str, Site] = field(default_factory=dict, init=False)
+    params: dict[str, Param] = field(default_factory=dict, init=False)
+    messages: dict[str, Message] = field(default_factory=dict, init=False)
+    has_data_plate: bool = field(default=False, init=False)
+    columns: dict[str, Names] = field(default_factory=dict, init=False)
+    """Those that came with the bound params, by `label`."""
+    _aliases: list[tuple[Any, View]] = field(default_factory=list, init=False)
+    _defaults: dict[str, tuple[Any, bool]] = field(default_factory=dict, init=False)
+
+    def run(self) -> ModelTrace:
+        token = _ACTIVE.set(self)
+        try:
+            with self.host.allowing_pins(), self.host.intercept(self._before, self._after):
+                self.model(*self.args, **self.kwargs)
+        except Exception as error:
+            modules = {
+                f.f_globals.get("__name__") for f, _ in traceback.walk_tb(error.__traceback__)
+            }
+            for other in _HOSTS.keys() - {self.host.name}:
+                if not self.sites and modules & {f"{other}.primitives"}:
+                    raise _wrong_host(self.host.name, other) from error
+            raise
+        finally:
+            _ACTIVE.reset(token)
+        if not self.sites:
+            raise TypeError(
+                f"The model made no {self.host.name}.sample statement. If it is written with the "
+                "other host's primitives, use the other of ebmppl.pyro and ebmppl.numpyro."
+            )
+        return self
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The arrays among the model's arguments."""
+        leaves = tree_leaves((self.args, self.kwargs))
+        return [x for x in leaves if getattr(x, "ndim", 0) > 0]
+
+    @property
+    def values_of_params(self) -> Params:
+        return {name: param.value for name, param in self.params.items()}
+
+    @property
+    def couplings(self) -> dict[str, CouplingArgs]:
+        return {name: site.coupling for name, site in self.sites.items() if site.coupling}
+
+    def label(self, argument: Argument) -> str:
+        """The site that observes an argument, or else a name for it as a covariate."""
+        array = arguments((self.args, self.kwargs)).get(argument)
+        sites = [n for n, site in self.sites.items() if array is not None and site.given is array]
+        return sites[0] if sites else f"argument {argument}"
+
+    def expected_columns(self, found: Mapping[Argument, Names]) -> dict[Argument, Names]:
+        """A covariate may come by position or by keyword, so it is known by its names too."""
+        by_names = {frozenset(names): names for names in self.columns.values()}
+        return {
+            k: self.columns.get(self.label(k)) or by_names.get(frozenset(names), names)
+            for k, names in found.items()
+        }
+
+    def add_alias(self, value: Any, view: View) -> None:
+        """Note that the array `value` stands for a site."""
+        self._aliases.append((value, view))
+
+    def note_coupled(self, name: str) -> None:
+        site = self.sites[name]
+        if site.info.coupled is not None:
+            info = replace(site.info, declared=site.info.coupled, codec=None)
+            self.sites[name] = replace(site, info=info)
+
+    def view(self, value: Any) -> View | None:
+        """The site that `value` stands for. An array keeps its identity, so none is guessed."""
+        views = {view.source: view for alias, view in self._aliases if alias is value}
+        if len(views) > 1:
+            raise ValueError(
+                f"One array is observed at the sites {quoted(sorted(views))}, so it is unclear "
+                "which of them is meant. Use the value that `sample` returns."
+            )
+        return next(iter(views.values()), None)
+
+    def _before(self, message: Message) -> None:
+        if (name := message.get("name")) in self.ignored:
+            return
+        if message["type"] in ("param", FROZEN, "mutable") and name in self.param_values:
+            message["value"] = self.param_values[name]
+        elif message["value"] is not None:
+            return
+        elif message["type"] == "param":
+            if self._defaults.get(name, (None,))[0] is None:
+                value, is_trained = self.host.initial_value(message, self.use_store)
+                self._defaults[name] = placed_param(self.host, value), is_trained
+            message["value"] = self._defaults[name][0]
+        elif message["type"] == "sample" and self.host.is_site(message):
+            info = self.host.describe(message, self.messages)
+            message["value"] = self.host.stand_in(info) if info.family else None
+            self._defaults[name] = (message["value"], False)
+
+    def _after(self, message: Message) -> None:
+        if (name := message.get("name")) in self.ignored:
+            return
+        if message["type"] in ("param", FROZEN):
+            self._add_param(name, message)
+        elif message["type"] == "sample" and self.host.is_site(message):
+            self._add_site(name, message)
+        if name is not None:
+            self.messages[name] = message
+
+    def _add_param(self, name: str, message: Message) -> None:
+        message["value"] = self.param_values.get(name, message["value"])
+        default, is_trained = self._defaults.get(name, (None, False))
+        if message["value"] is not None and name not in self.params:
+            follow_device(self.host, message["value"])
+            is_bound = is_trained or message["value"] is not default
+            constraint, is_frozen = self.host.constraint(message), message["type"] == FROZEN
+            self.params[name] = Param(message["value"], constraint, is_bound, is_frozen)
+
+    def _add_site(self, name: str, message: Message) -> None:
+        if name in self.sites:
+            raise ValueError(f"The model uses the site name {name!r} twice. Rename one.")
+        info, given = self.host.describe(message, self.messages), message["value"]
+        codes = None if info.predictor is None else self.view(info.predictor.codes)
+        parent = codes.source if codes and codes == View(codes.source) else None
+        if name in self._defaults and not message["is_observed"]:
+            stand_in = self._defaults[name][0]
+            given = None if stand_in is None or stand_in is given else given
+        if not info.is_factor:
+            message["value"] = self.host.site_value(
+                self.site_values.get(name, message["value"]), info
+            )
+            self.add_alias(message["value"], View(name))
+        infer = message["infer"]
+        site = Site(
+            name,
+            info,
+            message["fn"],
+            message["value"],
+            given,
+            infer.get(PARTIAL),
+            infer.get(COUPLING),
+            parent,
+        )
+        self.sites[name] = site
+        if given is not None and not info.is_factor:
+            self.add_alias(given, View(name))
+            self._check_width(site, tuple(site.value.shape))
+        if site.partial is not None:
+            self._check_width(site, tuple(site.partial.shape))
+
+    def _check_width(self, site: Site, shape: Shape) -> None:
+        """Refuse misshapen values here, before the host broadcasts them or the model trips."""
+        event, family = site.info.event_shape, site.info.family
+        if event and shape[-len(event) :] != event:
+            error = ShapeError(
+                f"Site {site.name!r} needs rows of shape {event}, but its values have shape "
+                f"{shape}. Reshape them to (rows, {', '.join(map(str, event))}), or change the "
+                "size of the layer."
+                + " Encode labels one-hot."
+                * bool(family and family.is_discrete and family.event_dim)
+            )
+            error.flattens = shape[1:] if event == (math.prod(shape[1:]),) else None
+            raise error
+        if event and shape == event and site.info.batch_shape == shape[:1]:
+            alike = [x for x in self.arrays if len(x) == shape[0]]
+            if len(alike) == 1 and alike[0] is site.given:
+                raise ValueError(
+                    f"Site {site.name!r} got values of shape {shape}, with no row axis, so the "
+                    f"plate took its {shape[0]} units for rows. For one row, pass values[None]."
+                )
+
+
+def active_trace(host: Host) -> ModelTrace | None:
+    """The recording that is running the calling model, if there is one."""
+    trace = _ACTIVE.get()
+    if trace is not None and trace.host.name != host.name:
+        raise _wrong_host(trace.host.name, host.name)
+    return trace
+
+
+def _wrong_host(reader: str, writer: str) -> TypeError:
+    return TypeError(
+        f"This model is written with {_HOSTS[writer]}'s primitives, but it was given to "
+        f"ebmppl.{reader}. Use ebmppl.{writer} throughout."
+    )

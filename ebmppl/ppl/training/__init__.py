@@ -1,0 +1,1 @@
+"""The objectives as a caller meets them, and `fit`."""

@@ -1,0 +1,48 @@
+"""The parameters that `fit` keeps along the way: snapshots, and the best on held-out rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ebmppl.ppl.host.protocol import Params
+
+
+class ParamArchive:
+    """Snapshots start at step 0, and are then evenly spaced in the logarithm of the step."""
+
+    def __init__(self, num_snapshots: int, num_steps: int, patience: int | None) -> None:
+        self._room, self._num_steps, self._patience = num_snapshots, num_steps, patience
+        self._snapshots: list[tuple[int, Params]] = []
+        self._next_step, self._epochs_since_best = 0.0, 0
+        self._best: tuple[float, int, Params] | None = None
+
+    def saved(self) -> tuple[Any, ...]:
+        return self._room, self._snapshots, self._next_step, self._epochs_since_best, self._best
+
+    def restore(self, saved: tuple[Any, ...]) -> None:
+        self._room, self._snapshots, self._next_step, self._epochs_since_best, self._best = saved
+
+    def offer(self, step: int, params: Params) -> None:
+        if self._room and self._next_step <= step < self._num_steps:
+            self._snapshots.append((step, params))
+            self._next_step = step * (self._num_steps / max(step, 1)) ** (1 / self._room)
+            self._room -= 1
+
+    def snapshots(self, before: float = math.inf) -> tuple[Params, ...]:
+        return tuple(params for step, params in self._snapshots if step < before)
+
+    def judge(self, step: int, params: Params, score: float | None) -> None:
+        """After an epoch that left `params` with this held-out score."""
+        if self._patience is not None and score is not None:
+            self._epochs_since_best += 1
+            if self._best is None or score > self._best[0]:
+                self._best, self._epochs_since_best = (score, step, params), 0
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self._patience is not None and self._epochs_since_best >= self._patience
+
+    def final(self, step: int, params: Params) -> tuple[int, Params]:
+        """The best, if there was a choice, and else these."""
+        return (step, params) if self._best is None else self._best[1:]

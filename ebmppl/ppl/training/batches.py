@@ -1,0 +1,115 @@
+"""The data of a training run: opened, put in the model's order, and cut into batches."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, ProcessGroup, backend, tree_leaves, tree_map
+from ebmppl.ppl.data.columns import Names
+from ebmppl.ppl.data.sources import Dataset, Source
+from ebmppl.ppl.data.streams import open_data
+from ebmppl.ppl.host.protocol import Preprocess
+from ebmppl.ppl.language.binarize import Binarizer, binarize
+from ebmppl.ppl.tracing.dataset_reader import in_the_models_order
+from ebmppl.ppl.tracing.model_reader import ModelReader
+from ebmppl.ppl.training.options import FitOptions
+
+_CHUNK_STEPS = 100
+"""The most steps in one compiled run. The centering offsets move between runs."""
+_CHUNK_BYTES = 2**25
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Every row once an epoch, in a fresh order, in chunks of batches that all have one shape."""
+
+    source: Source
+    size: int
+    rng: np.random.Generator
+    processes: ProcessGroup
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(len(self.source) / self.size)
+
+    @functools.cached_property
+    def _chunk_steps(self) -> int:
+        batch_bytes = self.size * sum(x.nbytes for x in tree_leaves(self.source[:1]))
+        return max(1, min(_CHUNK_STEPS, self.per_epoch, _CHUNK_BYTES // batch_bytes))
+
+    def epoch(self, first_step: int) -> Iterator[tuple[Any, Array, int]]:
+        """Yield this worker's rows, shaped (steps, share, ...), their weights, and the steps.
+
+        The weights are 0 for rows that only pad out a batch.
+        """
+        processes, size, length = self.processes, self.size, self._chunk_steps
+        share = math.ceil(size / processes.size)
+        own = processes.rank * share + np.arange(share)
+        picks = size * np.arange(length)[:, None] + own % size
+        chunks = self.source.shuffled(self.rng, length * size, first_step * size, picks)
+        for rows, step in zip(chunks, range(first_step, self.per_epoch, length), strict=True):
+            counts = (own < size) & (step * size + picks < len(self.source))
+            weights = processes.ops.asarray(counts * (share * processes.size / size))
+            yield tree_map(processes.ops.asarray, rows), weights, min(length, self.per_epoch - step)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    batches: Batches
+    preprocess: Preprocess | None
+    """The function that each batch goes through."""
+    columns: dict[str, Names]
+    valid: Dataset | None
+    """The held-out rows, preprocessed."""
+
+    @property
+    def source(self) -> Source:
+        return self.batches.source
+
+
+def open_training_data(
+    order_key: Key,
+    valid_key: Key,
+    reader: ModelReader,
+    data: Any,
+    options: FitOptions,
+    processes: ProcessGroup,
+) -> TrainingData:
+    host, preprocess = reader.host, options.preprocess
+
+    def arranged(source: Source, preprocess: Preprocess | None) -> tuple[Source, dict[str, Names]]:
+        return in_the_models_order(
+            reader, source, lambda rows: preprocessed(host.ops.key(0), rows, preprocess).arrays
+        )
+
+    source = open_data(data, weights=options.weights)
+    is_binarize = getattr(preprocess, "__wrapped__", None) is binarize
+    each_batch = Binarizer(host, (x for _, x in source.blocks())) if is_binarize else preprocess
+    source, columns = arranged(source, each_batch)
+    rng, valid = host.ops.numpy_generator(order_key), None
+    if options.valid is not None:
+        opened = open_data(options.valid, "valid", options.valid_weights)
+        opened = arranged(opened.in_order(source.columns, "valid"), preprocess)[0]
+        valid = replace(preprocessed(valid_key, opened[:], preprocess), weights=opened.weights)
+    batches = Batches(source, min(options.batch_size, len(source)), rng, processes)
+    return TrainingData(batches, each_batch, columns, valid)
+
+
+def preprocessed(key: Key, rows: Any, preprocess: Preprocess | None) -> Dataset:
+    if preprocess is None:
+        return Dataset(rows)
+    result = Dataset.of(
+        preprocess(key, tree_map(backend(key).asarray, rows)), "preprocess's result"
+    )
+    if len(result) != len(Dataset(rows)):
+        raise ValueError(
+            f"preprocess turned {len(Dataset(rows))} rows into {len(result)}. It must return one "
+            "row for each that it is given."
+        )
+    return result

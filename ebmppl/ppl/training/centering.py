@@ -1,0 +1,91 @@
+"""Centered updates (Montavon and Müller 2012; Melchior, Fischer and Wiskott 2016).
+
+With m the mean of each layer, write a coupling as (x − mₓ)' W (y − m_y). That is the same model
+with the biases b = b̃ − W m, so the optimizer can hold b̃ in place of b. A step in W then no longer
+drags the mean fields along, which is what makes plain updates slow and touchy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ebmppl.arrays import Array, backend
+from ebmppl.density.operators import Operator
+from ebmppl.density.statistics import VALUES
+from ebmppl.density.target import Values
+from ebmppl.density.terms import Coupling
+from ebmppl.ppl.host.protocol import Params
+from ebmppl.ppl.tracing.assembly import TracedModel
+from ebmppl.ppl.tracing.trace import ModelTrace
+
+
+class Offsets(NamedTuple):
+    """The declared bias is the optimizer's value + shift − (W · mean) in the bias's units."""
+
+    means: Values
+    shifts: Params
+
+
+def bias_params(traced: TracedModel) -> dict[str, str]:
+    """For each layer whose bias is itself an unconstrained param, that param's name."""
+    trace, found = traced.trace, {}
+    for layer in traced.target.layers:
+        declared = trace.sites[layer.name].info.declared
+        for name, param in trace.params.items():
+            is_bias = declared is not None and trace.host.same_array(param.value, declared.bias)
+            is_free = param.constraint is None and not param.is_frozen
+            if is_bias and is_free and tuple(param.value.shape) == layer.shape:
+                found[layer.name] = name
+    return found
+
+
+class CenteringTerm(NamedTuple):
+    """One end of a coupling, whose layer has the param `bias` and the neighbour `other`."""
+
+    bias: str
+    other: str
+    is_left: bool
+    weight: Array
+    pattern: Operator | None
+    weight_param: str | None
+    """The param that is this weight, where nothing else is needed to find the pull."""
+    bias_gain: Array | float
+
+
+def centering_terms(
+    trace: ModelTrace, biases: dict[str, str], layers: Collection[str]
+) -> list[CenteringTerm]:
+    terms, same = [], trace.host.same_array
+    for left, weight, right, pattern in trace.couplings.values():
+        if (left.statistic, right.statistic) != VALUES:
+            continue
+        names = [name for name, param in trace.params.items() if same(param.value, weight)]
+        ends = (left.source, right.source, True), (right.source, left.source, False)
+        for own, other, is_left in ends:
+            if own in biases and other is not None and other in layers:
+                declared = trace.sites[own].info.declared
+                assert declared is not None
+                param = names[0] if names and not declared.others else None
+                # Layers that share a bias share its correction too.
+                bias_gain = declared.family.bias_gain(*declared.others) * list(
+                    biases.values()
+                ).count(biases[own])
+                terms.append(
+                    CenteringTerm(biases[own], other, is_left, weight, pattern, param, bias_gain)
+                )
+    return terms
+
+
+def mean_fields(terms: list[CenteringTerm], params: Params, means: Values) -> Params:
+    """W · mean for each bias param, in that param's units and shape."""
+    fields: dict[str, Array] = {}
+    for term in terms:
+        mean = means[term.other]
+        weight = term.weight if term.weight_param is None else params[term.weight_param]
+        matrix = backend(mean).asarray(weight, mean)
+        coupling = Coupling("left", "right", matrix, None, term.pattern)
+        field = coupling.field_from("right" if term.is_left else "left", mean)
+        field = field.reshape(params[term.bias].shape) / term.bias_gain
+        fields[term.bias] = fields[term.bias] + field if term.bias in fields else field
+    return fields

@@ -1,0 +1,144 @@
+"""What `fit` chooses when the caller doesn't."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ebmppl.arrays import tree_leaves
+from ebmppl.density import exact
+from ebmppl.density.batch import Batch
+from ebmppl.errors import warn
+from ebmppl.kernels.sweeps import BlockGibbs
+from ebmppl.objectives.base import Objective
+from ebmppl.objectives.contrastive_divergence import ContrastiveDivergence
+from ebmppl.objectives.exact_likelihood import ExactLikelihood
+from ebmppl.objectives.guide_only import GuideOnly
+from ebmppl.objectives.persistent_cd import MANY_STEPS, PersistentCD
+from ebmppl.posteriors.base import MAX_TRAINING_BITS
+from ebmppl.ppl.guides.base import BoundGuide
+from ebmppl.ppl.guides.iterative import MAPGuide, MeanFieldGuide, first_that_applies
+from ebmppl.ppl.guides.learned import AmortizedGuide
+from ebmppl.ppl.host.protocol import Model, Optimizer
+from ebmppl.ppl.training.atoms import dictionaries
+from ebmppl.ppl.training.preparation import Start
+
+_EXACT_BUDGET = 2**18
+"""The default objective is exact if log Z takes no more unit evaluations than this."""
+
+_MAX_LINKED_BITS = 8
+"""Each state of competing units costs a pass over their children."""
+
+_MAX_SPREAD = 100
+
+_EPSILON, _DEEP_EPSILON, _DEEP_GAIN = 1e-8, 3e-3, 0.2
+"""For weights between hidden units. Adam's full steps would grow one strong direction in them, from
+a tiny gradient or from a jolt, and mean field then sticks along it whatever the data."""
+
+_PLAIN_RATE, _SWAMPING_EPSILON = 0.1, 1e6
+"""With this ε, and steps as many times larger, Adam is plain gradient descent."""
+
+
+def default_guide(model: Model, start: Start, objective: Objective | None) -> BoundGuide | None:
+    """None where the hidden layers can be summed out."""
+    traced, batch = start.traced, start.traced.batch
+    posterior = (batch.whole if batch.log_z is None else batch).posterior
+    host, is_belief_net = traced.trace.host, not all(x.is_normal for x in posterior.links)
+    is_deep = is_belief_net and len(posterior.layers) > 1 and posterior.remainder is None
+    network = AmortizedGuide.on(host)(model, "layerwise" if is_deep else None)
+    if objective is not None and objective.default_guide != "if needed":
+        return network if objective.default_guide == "network" else None
+    max_bits = _MAX_LINKED_BITS if posterior.links else MAX_TRAINING_BITS
+    if exact.plan(posterior).num_states <= 2**max_bits:
+        return None
+    guides = [MeanFieldGuide.on(host)(model), network][:: -1 if is_belief_net else 1]
+    # At a mode, a scale or a dictionary of free length would run off to the edge of its range.
+    are_shapes_only = set(start.learned) <= {*dictionaries(traced), *start.biases.values()}
+    if are_shapes_only and any(layer.prior is not None for layer in posterior.layers):
+        guides.insert(0, MAPGuide.on(host)(model))
+    return first_that_applies(traced, *guides)
+
+
+def default_objective(start: Start, batch_size: int, has_guide: bool) -> Objective:
+    """The exact log Z where it is cheap; otherwise PCD, or CD if rows differ."""
+    batch = start.traced.batch
+    if not start.learned:
+        return GuideOnly()
+    copies = batch_size if batch.has_covariates else 1
+    if copies * exact.cost(batch.core) <= _EXACT_BUDGET:
+        return ExactLikelihood()
+    if not batch.has_covariates:
+        # Where hidden units set a precision, a sweep changes the chains' scale only a little.
+        is_slow = not all(coupling.is_bilinear for coupling in batch.model.couplings)
+        num_steps = MANY_STEPS if is_slow or batch.known else 1
+        return PersistentCD(BlockGibbs(), num_chains=100, num_steps=num_steps)
+    posterior = batch.whole.posterior
+    if not has_guide and (posterior.couplings or posterior.links or posterior.non_conjugate):
+        return ExactLikelihood()
+    return ContrastiveDivergence(BlockGibbs(), num_steps=10)
+
+
+def default_learning_rate(num_units: int, num_steps: int) -> float:
+    """Fitted to held-out likelihoods of RBMs with 100 to 1,300 units.
+
+    Adam moves every weight by about the same amount, so a larger model's fields move faster.
+    """
+    return min(0.1, 0.7 * num_units ** (-2 / 3)) * min(1, (10_000 / num_steps) ** 0.25)
+
+
+def default_optimizer(
+    objective: Objective, start: Start, has_guide: bool, learning_rate: float | None, num_steps: int
+) -> tuple[Optimizer, dict[str, float]]:
+    """Adam, and for some params the share of its steps that they are to take."""
+    batch, trace = start.traced.batch, start.traced.trace
+    _warn_if_unscaled(batch)
+
+    def rate(names: Iterable[str]) -> float:
+        """A network, in the model or the guide, has units too."""
+        sides = [
+            side for name in names for x in tree_leaves(start.params[name]) for side in x.shape
+        ]
+        return default_learning_rate(max(batch.model.size, 1, *sides), num_steps)
+
+    usual = _PLAIN_RATE if objective.centers_itself else rate(trace.params)
+    usual *= objective.rate_factor(batch)
+    peak, encoder = learning_rate or usual, start.params.keys() - trace.params
+    step_sizes = 0.5 * peak * (1 + np.cos(np.linspace(0, np.pi, num_steps, endpoint=False)))
+    gains = (
+        {}
+        if learning_rate or rate(encoder) >= peak
+        else dict.fromkeys(encoder, rate(encoder) / peak)
+    )
+    is_deep = has_guide and bool(start.learned and batch.whole.posterior.couplings)
+    if is_deep:
+        gains |= dict.fromkeys(_inner_weights(start), _DEEP_GAIN)
+    epsilon = _DEEP_EPSILON if is_deep else _EPSILON
+    if objective.centers_itself:
+        # It moves each bias so as to offset its weights' moves. Scaling each entry would undo that.
+        step_sizes, epsilon = step_sizes * _SWAMPING_EPSILON, _SWAMPING_EPSILON
+    return trace.host.adam(step_sizes, objective.momentum, epsilon), gains
+
+
+def _inner_weights(start: Start) -> list[str]:
+    """The params that are themselves weights between hidden units."""
+    trace, hidden = (
+        start.traced.trace,
+        {x.name for x in start.traced.batch.hidden},
+    )
+    inner = [
+        x.weight for x in trace.couplings.values() if {x.left.source, x.right.source} <= hidden
+    ]
+    free = {n: trace.params[n].value for n in start.learned if trace.params[n].constraint is None}
+    return [n for n, x in free.items() if any(trace.host.same_array(x, w) for w in inner)]
+
+
+def _warn_if_unscaled(batch: Batch) -> None:
+    for link in batch.model.links:
+        if link.is_normal and link.child in batch.visible:
+            spread = float(batch.model.ops.to_numpy(batch.visible[link.child]).var(0).mean() ** 0.5)
+            if 0 < spread < 1 / _MAX_SPREAD or spread > _MAX_SPREAD:
+                warn(
+                    f"The data for {link.child!r} have a standard deviation of {spread:.3g}, but "
+                    "the default optimizer's steps suit one near 1. Standardize them."
+                )

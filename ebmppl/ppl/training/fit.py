@@ -1,0 +1,136 @@
+"""Train a model, with defaults that need no tuning."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ebmppl.arrays import ProcessGroup
+from ebmppl.ppl.data.streams import checksum
+from ebmppl.ppl.guides.base import BoundGuide
+from ebmppl.ppl.host.placement import on_its_device
+from ebmppl.ppl.host.protocol import Host, Model, Preprocess, make_key
+from ebmppl.ppl.tracing.dataset_reader import data_reader
+from ebmppl.ppl.training.batches import open_training_data
+from ebmppl.ppl.training.checkpoints import Checkpoints
+from ebmppl.ppl.training.loop import run_to_end
+from ebmppl.ppl.training.objectives import BoundObjective
+from ebmppl.ppl.training.options import FitOptions
+from ebmppl.ppl.training.plan import make_plan, run_settings
+from ebmppl.ppl.training.preparation import prepare
+from ebmppl.ppl.training.result import FitResult
+from ebmppl.ppl.training.run import Keys, Run
+
+
+@on_its_device
+def fit(
+    host: Host,
+    model: Model,
+    data: Any,
+    guide: BoundGuide | None = None,
+    objective: BoundObjective | None = None,
+    optimizer: Any = None,
+    num_epochs: int = 10,
+    batch_size: int = 100,
+    preprocess: Preprocess | None = None,
+    valid: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    callback: Callable[[int, FitResult], object] | None = None,
+    missing: str = "raise",
+    seed: Any = None,
+    progress_bar: bool = True,
+    *,
+    weights: Any = None,
+    valid_weights: Any = None,
+    learning_rate: float | None = None,
+    center: bool = True,
+    patience: int | None = None,
+    tracking: float = 0.1,
+    num_snapshots: int = 0,
+    device: Any = None,
+    distributed: bool = False,
+) -> FitResult:
+    """Learn a model's params from data, starting from their declared or bound values.
+
+    Each epoch uses every row once, in a fresh order; an iterable's rows are shuffled only within up
+    to 100 batches, so don't sort them. A visible bias that is a param of all zeros is first set
+    from the data's means. Until late in the run, the atoms of a `unit_norm` dictionary that were
+    idle for an epoch start again from ill-explained rows. No value is taken from Pyro's global
+    param store, or left there.
+
+    Args:
+        model: a model function.
+        data: an array, or a tuple or dict of arrays, for the model's arguments. A memory map, a
+            sparse matrix and an iterable of such batches are read a part at a time.
+        guide: how to find the hidden sites. By default they are summed out where that is cheap.
+            Otherwise it is `MAPGuide` for a dictionary under a fixed sparse prior, and else
+            `MeanFieldGuide` or, for belief nets and neural decoders, `AmortizedGuide`.
+        objective: by default `ExactLikelihood` where that is cheap, and otherwise `PersistentCD`,
+            or `ContrastiveDivergence` for a model with covariates.
+        optimizer: anything the host's `SVI` takes; the loss is a mean over rows. By default, Adam
+            with a step size that falls to 0 along a cosine.
+        learning_rate: the default optimizer's first step size. By default it is chosen from the
+            numbers of units and steps.
+        num_epochs: passes over the data.
+        batch_size: rows in each step.
+        preprocess: `preprocess(key, batch)` runs on every batch, and once on `valid`; `binarize`
+            is one. On NumPyro it is compiled with the step, so it must be written in JAX.
+        valid: held-out data, scored after each epoch. It is held in memory.
+        missing: "marginalize" treats NaN entries of visible sites as unobserved.
+        weights, valid_weights: how many rows each one stands for. An epoch then draws as many rows
+            as there are, in those proportions.
+        checkpoint: a folder in which to keep the run's progress. If it holds some, the run goes on
+            from there, exactly as if it had never stopped.
+        center: whether to center the updates of layers whose bias is itself a param.
+        patience: stop once the most telling figure on `valid` has not risen for this many epochs,
+            and return the params of the best epoch.
+        tracking: with `valid`, the sweeps of 100 runs that go to tracking log Z, for each update.
+            At 0 it is not tracked.
+        num_snapshots: how many copies of the params to keep, most of them from early in the run.
+        callback: called as `callback(epoch, result)` after each epoch, counting from 1.
+        seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
+        progress_bar: whether to show one.
+        device: such as "cuda" or "cuda:1". By default, that of the model's params.
+        distributed: whether to split each batch, and any persistent chains, among the processes.
+            All of them make this call with all of the data, and get the same result.
+
+    Raises:
+        DivergenceError: if training blows up. Its `result` holds the last good parameters.
+        FitInterrupted: on Ctrl-C, once any checkpoint is written. Its `result` holds the work done.
+    """
+    options = FitOptions(
+        guide=guide,
+        objective=objective,
+        optimizer=optimizer,
+        learning_rate=learning_rate,
+        num_epochs=num_epochs,
+        batch_size=batch_size,
+        preprocess=preprocess,
+        weights=weights,
+        valid=valid,
+        valid_weights=valid_weights,
+        center=center,
+        patience=patience,
+        tracking=tracking,
+        num_snapshots=num_snapshots,
+        callback=callback,
+    ).checked(host)
+    processes, reader = ProcessGroup.of(host.ops, distributed), data_reader(host, model, missing)
+    key = processes.shared_key(make_key(host, seed))
+    folder = None if checkpoint is None else Checkpoints(host, checkpoint, processes)
+    keys = Keys.of(key if folder is None else folder.first_key(key))
+
+    data = open_training_data(keys.order, keys.valid, reader, data, options, processes)
+    start = prepare(keys.start, reader, data)
+    plan = make_plan(keys.guide, model, start, data, options)
+    settings = run_settings(plan, data, options)
+    if processes.size > 1:
+        rows = checksum(start.probe.arrays) if data.source.is_steady else None
+        processes.check_same(**settings, data=rows, num_epochs=options.num_epochs)
+
+    run = Run(keys, reader, plan, data, options)
+    if folder is not None:
+        settings["seed"] = processes.agreed(seed if isinstance(seed, int) else None)
+        folder.resume(run, settings, start.columns, data.source.is_steady)
+    return run_to_end(run, folder, callback, progress_bar)

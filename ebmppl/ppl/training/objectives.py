@@ -1,0 +1,161 @@
+"""Objectives as a caller meets them. Each host adds the interface of its `SVI`'s loss."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ebmppl.arrays import Array, Key, detached
+from ebmppl.errors import check_count, quoted
+from ebmppl.objectives import exact_likelihood, missing_values, wake_sleep
+from ebmppl.objectives.base import Objective
+from ebmppl.objectives.metrics import metric, metric_names
+from ebmppl.posteriors.base import Inference, WeightedInference
+from ebmppl.ppl.data.conversion import Call
+from ebmppl.ppl.guides.base import BoundGuide, check_guide
+from ebmppl.ppl.host.hosted import Hosted
+from ebmppl.ppl.host.protocol import Host, Message, Model
+from ebmppl.ppl.host.reprs import ShownAsCalled
+from ebmppl.ppl.sampling.base import BoundKernel
+from ebmppl.ppl.tracing.assembly import TracedModel
+from ebmppl.ppl.tracing.checks import check_data, check_target
+from ebmppl.ppl.tracing.dataset_reader import check_has_visible
+
+_USAGE = "Write SVI(model, objective.guide(), optimizer, objective)."
+_MONITOR_BUDGET = 2**16
+"""Unit evaluations spent on the figure that each step of the stock `SVI` reports."""
+
+
+class BoundObjective(ShownAsCalled, Hosted):
+    """A learning rule as a caller meets it, for `fit` and for the host's `SVI`.
+
+    A subclass checks its arguments and builds its core. `fit` and each host's adapter use only the
+    names here that have no underscore.
+
+    Attributes:
+        core: the pure `Objective`, which also carries the defaults that suit it.
+        kernel: the kernel that it was given, if any, whose model NumPyro's `SVI` starts from.
+    """
+
+    def __init__(self, core: Objective, kernel: BoundKernel | None = None) -> None:
+        self.core, self.kernel = core, kernel
+
+    def check(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
+        """Refuse what can't be trained so. Returns the positive phase."""
+        check_has_visible(traced)
+        inference = self.core.unguided if guide is None else guide.core
+        batch = traced.batch
+        batch = batch.whole if missing_values.are_drawn(batch, self.core, inference) else batch
+        self.core.check(batch, inference)
+        if guide is not None:
+            guide.check(traced)
+        elif (reason := inference.why_unsupported(batch.posterior)) is not None:
+            raise ValueError(reason)
+        return inference
+
+    def check_for_svi(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
+        check_data(traced.trace)
+        inference = self.check(traced, guide)
+        check_target(traced.target)
+        return inference
+
+    def svi_loss(
+        self, key: Key, traced: TracedModel, guide: WeightedInference, state: Any
+    ) -> tuple[Array, Any]:
+        """A loss summed over rows as an ELBO is, with the value of `svi_metric`; the new state."""
+        key, metric_key = self.host.ops.split(key)
+        with self.host.ops.precisely():
+            per_row, state, _ = self.core.step(key, traced.batch, guide, state)
+        loss = traced.row_weight * per_row.sum() - traced.prior
+        if self.core.has_meaningful_loss:
+            return loss, state
+        return loss - detached(loss) + self.svi_metric(metric_key, traced, guide), state
+
+    def svi_metric(self, key: Key, traced: TracedModel, guide: WeightedInference) -> Array:
+        """What `SVI` reports. It needs no chains, and moves none."""
+        batch, guide = detached((traced.batch, guide))
+        if self.core.has_meaningful_loss:
+            per_row = self.core.step(key, batch, guide, None).loss
+        else:
+            (name,) = metric_names(batch, guide.inference, has_log_z=False)
+            per_row = -metric(name, key, batch, guide, _MONITOR_BUDGET)
+        return traced.row_weight * per_row.sum() - detached(traced.prior)
+
+    def _checked_guide(self, guide: Any) -> BoundGuide | None:
+        if guide is not None:
+            check_guide(self.host, guide)
+        return guide
+
+    def _inside_foreign_guide(self, guide: Model, call: Call) -> BoundGuide | None:
+        """For a guide that didn't come from `self.guide()`. It is refused if that would matter."""
+        if self.core.is_persistent:
+            self._refuse_lost_chains()
+        if isinstance(guide, BoundGuide):
+            return self._checked_guide(guide)
+        drawn = []
+
+        def note(message: Message) -> None:
+            if message["type"] == "sample" and self.host.is_site(message):
+                drawn.append(message["name"])
+
+        with (
+            self.host.hidden(),
+            self.host.isolated(0),
+            self.host.intercept(note, lambda message: None),
+        ):
+            guide(*call[0], **call[1])
+        if drawn:
+            raise ValueError(
+                f"{type(self).__name__} sums the hidden layers out, so it would ignore this "
+                f"guide's draws of {quoted(drawn)}. {_USAGE}"
+            )
+        return None
+
+    def _refuse_lost_chains(self) -> None:
+        raise ValueError(
+            f"{type(self).__name__} found no state for its chains, which live in its guide. "
+            + _USAGE
+        )
+
+
+class ExactLikelihood(BoundObjective):
+    """The negative log-likelihood F(v) + log Z, with log Z summed exactly at every step.
+
+    It applies to any directed model, whose log Z is constant, and where one side of an undirected
+    one has up to 25 binary units; each further unit doubles the cost. With a guide, that guide's
+    own loss stands for F(v): the negative ELBO, or −log p(x, h) at its codes.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(exact_likelihood.ExactLikelihood())
+
+
+class WakeSleep(BoundObjective):
+    """Wake-sleep for belief nets (Hinton, Dayan, Frey and Neal 1995), with an `AmortizedGuide`.
+
+    Awake, the model raises log p(x, h) at the guide's draws for the data. Asleep, the guide raises
+    log q(h | x) at the model's own draws. Under `SVI`, a directed model's loss is its negative
+    ELBO.
+
+    With an undirected top, as in a `DBN`, this is the up-down algorithm (Hinton, Osindero and Teh
+    2006): the top learns by contrastive divergence from the waking draw, and dreams from there.
+
+    Args:
+        num_samples: waking draws for each row. More than one are weighted by importance, which
+            lessens the bias of an imperfect guide (Bornschein and Bengio 2015).
+        num_steps: the Gibbs sweeps of an undirected top.
+    """
+
+    def __init__(self, num_samples: int = 1, num_steps: int = 10) -> None:
+        counts = check_count("num_samples", num_samples), check_count("num_steps", num_steps)
+        super().__init__(wake_sleep.WakeSleep(*counts))
+
+
+def check_objective(host: Host, objective: Any) -> None:
+    if isinstance(objective, type) and issubclass(objective, BoundObjective):
+        raise TypeError(f"objective is a class. Build one: ebm.{objective.__name__}(...).")
+    if not isinstance(objective, BoundObjective) or objective.host.name != host.name:
+        raise TypeError(
+            f"objective must be one of ebmppl.{host.name}'s, such as ebm.PersistentCD(kernel), but "
+            f"it is {objective!r:.80} from {type(objective).__module__}. The host's own ELBOs "
+            "leave out log Z."
+        )

@@ -1,0 +1,86 @@
+"""What a training run is to do: the caller's choices, completed by the defaults."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ebmppl.arrays import Key, tree_leaves
+from ebmppl.objectives.base import Objective
+from ebmppl.posteriors.base import Inference
+from ebmppl.ppl.data.streams import checksum
+from ebmppl.ppl.guides.base import BoundGuide
+from ebmppl.ppl.host.protocol import Model, Optimizer
+from ebmppl.ppl.host.settings import settings_of
+from ebmppl.ppl.training.atoms import warn_if_unbounded
+from ebmppl.ppl.training.batches import TrainingData
+from ebmppl.ppl.training.defaults import default_guide, default_objective, default_optimizer
+from ebmppl.ppl.training.objectives import BoundObjective
+from ebmppl.ppl.training.options import FitOptions
+from ebmppl.ppl.training.preparation import Start
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    start: Start
+    """Where training starts, with the guide's weights among its params."""
+    guide: BoundGuide | None
+    inference: Inference
+    objective: Objective
+    optimizer: Optimizer
+    gains: dict[str, float]
+    """For some params, the share of the optimizer's steps that they take."""
+    num_steps: int
+
+
+def make_plan(
+    key: Key, model: Model, start: Start, data: TrainingData, options: FitOptions
+) -> TrainingPlan:
+    """Choose the guide, the objective and the optimizer, and refuse any that don't go together."""
+    host, batches, chosen = start.traced.trace.host, data.batches, options.objective
+    guide = options.guide or default_guide(model, start, chosen.core if chosen else None)
+    bound = chosen or BoundObjective(default_objective(start, batches.size, guide is not None))
+    objective, inference = bound.core, bound.check(start.traced, guide)
+    if inference.finds_modes:
+        warn_if_unbounded(start.traced)
+
+    encoder = {} if guide is None else guide.as_params(guide.first_weights(key, start.traced.batch))
+    if not (start.learned or encoder):
+        raise ValueError(
+            "The model has no param statement that isn't frozen, so there is nothing to learn."
+        )
+    params = batches.processes.agreed(host.ops.placed(start.params | encoder))
+    is_centered = options.center and not objective.centers_itself
+    start = replace(start, params=params, biases=start.biases if is_centered else {})
+
+    num_steps = options.num_epochs * batches.per_epoch
+    if options.optimizer is None:
+        rate = options.learning_rate
+        optimizer, gains = default_optimizer(objective, start, guide is not None, rate, num_steps)
+    else:
+        optimizer, gains = host.optimizer(options.optimizer), {}
+    return TrainingPlan(start, guide, inference, objective, optimizer, gains, num_steps)
+
+
+def run_settings(plan: TrainingPlan, data: TrainingData, options: FitOptions) -> dict[str, Any]:
+    """What identifies a run, and so can't change midway. Checkpoints hold these by their names."""
+    start, valid = plan.start, data.valid
+    # All of Pyro's optimizers are of one class, around one of torch's.
+    kind = getattr(options.optimizer, "pt_optim_constructor", type(options.optimizer)).__name__
+    return {
+        "params": {n: [tuple(x.shape) for x in tree_leaves(p)] for n, p in start.params.items()},
+        "learned params": start.learned,
+        "precision": 8 * start.traced.target.offset.dtype.itemsize,
+        **settings_of("objective", plan.objective),
+        **settings_of("guide", plan.inference),
+        "optimizer": options.learning_rate if options.optimizer is None else kind,
+        "centered biases": start.biases,
+        "rows": [len(x) for x in (data.source, start.probe, valid) if x is not None],
+        "weights": checksum([data.source.weights, valid and valid.weights]),
+        "batch size": data.batches.size,
+        "patience, tracking and snapshots": (
+            options.patience,
+            options.tracking,
+            options.num_snapshots,
+        ),
+    }

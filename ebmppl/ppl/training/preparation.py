@@ -1,0 +1,102 @@
+"""What `fit` settles before its first step: sound data and starting values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmppl.arrays import Key, backend, detached, tree_map
+from ebmppl.density.batch import Batch
+from ebmppl.density.families import Moments
+from ebmppl.density.target import Values
+from ebmppl.errors import quoted
+from ebmppl.ppl.data.columns import Names
+from ebmppl.ppl.data.conversion import as_call
+from ebmppl.ppl.data.sources import Dataset
+from ebmppl.ppl.host.protocol import Params
+from ebmppl.ppl.tracing.assembly import TracedModel
+from ebmppl.ppl.tracing.dataset_reader import check_has_visible, read_rows, visible_moments
+from ebmppl.ppl.tracing.model_reader import ModelReader
+from ebmppl.ppl.training.batches import TrainingData, preprocessed
+from ebmppl.ppl.training.centering import bias_params
+
+PROBE_ROWS = 500
+"""The training rows on which the figures and the hidden layers' means are taken."""
+
+
+@dataclass(frozen=True)
+class Start:
+    params: Params
+    probe: Dataset
+    """A random sample of the rows, preprocessed."""
+    traced: TracedModel
+    """The model on the probe."""
+    biases: dict[str, str]
+    """For each layer whose bias is itself a param, that param's name."""
+    visible_means: Values
+    columns: dict[str, Names]
+
+    @property
+    def learned(self) -> list[str]:
+        """The model's params that aren't frozen."""
+        return [name for name, x in self.traced.trace.params.items() if not x.is_frozen]
+
+
+def prepare(key: Key, reader: ModelReader, data: TrainingData) -> Start:
+    """Check every row, and find the values from which training starts."""
+    ops, source, preprocess, valid = backend(key), data.source, data.preprocess, data.valid
+    key, probe_key, init_key = ops.split(key, 3)
+    head = preprocessed(probe_key, source[:PROBE_ROWS], preprocess)
+    trace = reader.record(as_call(head.arrays), seed=init_key, use_store=False)
+    params = ops.placed(detached(tree_map(ops.asarray, trace.values_of_params)))
+
+    def checked_blocks(key: Key) -> Iterator[tuple[Batch, np.ndarray]]:
+        for first_row, block in source.blocks():
+            key, block_key = ops.split(key)
+            rows = preprocessed(block_key, block, preprocess).arrays
+            check_has_visible(traced := read_rows(reader, rows, params, first_row))
+            yield traced.batch, source.weights_of(first_row, block)
+
+    moments = visible_moments(checked_blocks(key))
+    _check_all_seen(moments)
+    for first_row, block in () if valid is None else valid.blocks():
+        _check_alike(moments, read_rows(reader, block, params, first_row).batch.visible)
+    probe = preprocessed(probe_key, source.sample(data.batches.rng, PROBE_ROWS), preprocess)
+    traced = read_rows(reader, probe.arrays, params)
+    biases = bias_params(traced)
+    means = {name: ops.asarray(m.mean, traced.target.offset) for name, m in moments.items()}
+    params |= _biases_from_data(traced, biases, moments)
+    traced = read_rows(reader, probe.arrays, params)
+    return Start(params, probe, traced, biases, means, trace.columns | data.columns)
+
+
+def _check_alike(data: Iterable[str], valid: Iterable[str]) -> None:
+    if list(data) != list(valid):
+        raise ValueError(
+            f"data observes the sites {quoted(data)}, but valid observes {quoted(valid)}. Give "
+            "valid the same form as data."
+        )
+
+
+def _check_all_seen(moments: dict[str, Moments]) -> None:
+    for name, x in moments.items():
+        if len(unseen := np.flatnonzero(np.isnan(x.mean))):
+            raise ValueError(
+                f"The units {unseen[:8].tolist()} of site {name!r} are missing in every row, so "
+                "nothing can be learned about them. Drop those columns."
+            )
+
+
+def _biases_from_data(
+    traced: TracedModel, biases: dict[str, str], moments: dict[str, Moments]
+) -> Params:
+    """For each visible bias that is all zeros, the value that matches the data's means."""
+    target, found = traced.target, {}
+    for name in [name for name in moments if name in biases]:
+        declared = traced.trace.params[biases[name]].value
+        if not target.ops.to_numpy(declared).any():
+            bias = target[name].family.matching_bias(moments[name])
+            found[biases[name]] = target.ops.asarray(target[name].unflattened(bias), declared)
+    return found

@@ -1,0 +1,249 @@
+"""A training run: shuffle, step, guard against divergence, and report."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, backend, to_numpy, tree_leaves
+from ebmppl.errors import DivergenceError, quoted, warn
+from ebmppl.partition.tracking import Tracker
+from ebmppl.ppl.data.columns import labelled
+from ebmppl.ppl.host.protocol import Params
+from ebmppl.ppl.language.binding import with_params
+from ebmppl.ppl.tracing.model_reader import ModelReader
+from ebmppl.ppl.training.archive import ParamArchive
+from ebmppl.ppl.training.batches import TrainingData
+from ebmppl.ppl.training.history import History, is_far_worse
+from ebmppl.ppl.training.options import FitOptions
+from ebmppl.ppl.training.plan import TrainingPlan
+from ebmppl.ppl.training.preparation import Start
+from ebmppl.ppl.training.result import FitResult
+from ebmppl.ppl.training.steps import Training
+
+_STEPS_TO_MOVE, _STEPS_TO_COME_ALIVE = 50, 1000
+_RESEEDING_SHARE = 0.7
+"""Later in a run, a new atom would have too little time to learn."""
+
+_RUNAWAY = 100
+"""A loss has diverged at this many times the number of units plus its own first size."""
+
+
+@dataclass(eq=False)
+class _Diverged(Exception):
+    step: int
+    finding: str
+    good_step: int
+    good_params: Params
+
+
+class _DivergenceGuard:
+    """Notices a loss that has run away, and holds the last parameters that gave a sound one."""
+
+    def __init__(self, params: Params, scale: float, is_in_nats: bool) -> None:
+        self.scale, self.good = scale, (0, params)
+        self._is_in_nats = is_in_nats
+
+    def check(self, step: int, params: Params, is_proper: bool, losses: np.ndarray) -> None:
+        """`losses` starts with that of `params`, which are `step` updates old."""
+        if not is_proper:
+            raise _Diverged(step, "the model can no longer be normalized", *self.good)
+        if step == 0:
+            self.scale += float(np.nan_to_num(abs(losses[0]), posinf=0))
+        sizes = np.abs(losses) if self._is_in_nats else losses
+        is_sound = np.isfinite(losses) & (sizes <= _RUNAWAY * self.scale)
+        if is_sound[0]:
+            self.good = step, params
+        if not is_sound.all():
+            first = int(is_sound.argmin())
+            raise _Diverged(step + first, f"the loss is {losses[first]:.3g} a row", *self.good)
+
+
+class Keys(NamedTuple):
+    """A random key for each part of a run."""
+
+    steps: Key
+    order: Key
+    start: Key
+    valid: Key
+    history: Key
+    guide: Key
+    tracker: Key
+
+    @classmethod
+    def of(cls, key: Key) -> Keys:
+        return cls(*backend(key).split(key, len(cls._fields)))
+
+
+class Run:
+    """A training run, which can be saved wherever `stages` pauses."""
+
+    def __init__(
+        self,
+        keys: Keys,
+        reader: ModelReader,
+        plan: TrainingPlan,
+        data: TrainingData,
+        options: FitOptions,
+    ) -> None:
+        key, batches = keys.steps, data.batches
+        training, tracker = Training(reader, plan, data), _tracker(keys.tracker, plan, options)
+        self.history = History(keys.history, training.read, plan, data, tracker)
+        self._model, self._plan, self._options = reader.model, plan, options
+        self._training, self._batches, self.num_steps = training, batches, plan.num_steps
+        self._archive = ParamArchive(options.num_snapshots, plan.num_steps, options.patience)
+        self.processes, self._ops, self._state = (
+            batches.processes,
+            backend(key),
+            training.initial_state(key),
+        )
+        self.step, self.params, self._is_proper = 0, training.start.params, True
+        self._first_score = self.score(self.params)
+        scale = training.start.traced.target.size + abs(self._first_score)
+        self._guard = _DivergenceGuard(self.params, scale, training.objective.is_in_nats)
+        self._order = batches.rng.bit_generator.state
+        """The generator as it was before it drew this epoch's order of rows."""
+        self._archive.offer(0, self.params)
+
+    @property
+    def epochs_done(self) -> int:
+        return self.step // self._batches.per_epoch
+
+    @property
+    def is_over(self) -> bool:
+        return self.step >= self.num_steps or self._archive.is_out_of_patience
+
+    def score(self, params: Params) -> float:
+        return self.processes.agreed(self.history.score(params)[self.history.headline])
+
+    def stages(self) -> Iterator[bool]:
+        """Train, and after each chunk of steps yield whether an epoch ended."""
+        try:
+            yield from self._stages()
+        except _Diverged as stop:
+            raise self._divergence(stop) from None
+
+    def _stages(self) -> Iterator[bool]:
+        training, batches = self._training, self._batches
+        while not self.is_over:
+            done, epoch_start = self.step % batches.per_epoch, (self.step, self.params)
+            if not done and self.epochs_done + 1 <= max(
+                1, _RESEEDING_SHARE * self._options.num_epochs
+            ):
+                self._state = training.reseeded(self._state, self.params, batches.rng)
+            self._order = batches.rng.bit_generator.state
+            for chunk in batches.epoch(done):
+                self._take(*chunk)
+                if self.step % batches.per_epoch:
+                    yield False
+            self._order = batches.rng.bit_generator.state
+            self._end_epoch(epoch_start)
+            yield True
+
+    def result(self, params: Params, step: float = math.inf) -> FitResult:
+        """What the caller gets for these params, with the snapshots from before `step`."""
+        start, guide = self._plan.start, self._plan.guide
+        trace = start.traced.trace
+        own = {name: x for name, x in params.items() if name in trace.params}
+        model = with_params(trace.host, self._model, labelled(own, start.columns))
+        trained = None if guide is None else guide.rebound(model, guide.weights_in(params))
+        kept = params, *self._archive.snapshots(step)
+        params, *snapshots = (labelled(x, start.columns) for x in kept)
+        return FitResult(params, self.history.as_arrays(), model, trained, tuple(snapshots))
+
+    def finish(self) -> FitResult:
+        """The result of a run that is over, after a warning for each reason to doubt it."""
+        history, (step, params) = self.history, self._archive.final(self.step, self.params)
+        history.warn_of_lost_track()
+        self._training.check_missing(params)
+        if self.step >= _STEPS_TO_COME_ALIVE and self._training.start.learned:
+            history.warn_of_dead_layers()
+        score = history.metrics[history.headline][step // self._batches.per_epoch - 1]
+        if is_far_worse(score, self._first_score):
+            warn(
+                f"Training made the model worse: its {history.headline} fell from "
+                f"{self._first_score:.4g} to {score:.4g} a row. Lower the learning rate."
+            )
+        if self._options.optimizer is None and step >= _STEPS_TO_MOVE:
+            _warn_if_unmoved(self._plan.start, params)
+        return self.result(params, step)
+
+    def _divergence(self, stop: _Diverged) -> DivergenceError:
+        advice = "Lower the learning rate, and standardize real-valued data."
+        if self._plan.start.traced.target.has_movable_scales:
+            advice += " Constrain the sign of a weight on a square or on a layer that has a rate."
+        return DivergenceError(
+            f"Training diverged at step {stop.step}: {stop.finding}. {advice} This error's .result "
+            f"holds the last good parameters, from step {stop.good_step}.",
+            stop.step,
+            self.result(stop.good_params, stop.good_step),
+        )
+
+    def saved(self) -> dict[str, Any]:
+        """All but `params`."""
+        return {
+            "step": self.step,
+            "order": self._order,
+            "state": self._training.saved(self._state),
+            "history": self.history.saved(),
+            "keeper": self._archive.saved(),
+            "watchdog": (
+                self._guard.scale,
+                self._guard.good,
+                self._is_proper,
+                self._first_score,
+            ),
+        }
+
+    def restore(self, params: Params, saved: dict[str, Any]) -> None:
+        self.step, self.params = saved["step"], params
+        self._order = self._batches.rng.bit_generator.state = saved["order"]
+        self.history.restore(params, saved["history"])
+        self._archive.restore(saved["keeper"])
+        guard = self._guard
+        guard.scale, guard.good, self._is_proper, self._first_score = saved["watchdog"]
+        self._state = self._training.restored(self._state, saved["state"])
+
+    def _take(self, rows: Any, weights: Array, count: int) -> None:
+        state, losses = self._training.run(self._state, rows, weights, count)
+        self._check(self._ops.to_numpy(losses)[:count])
+        self._state, self.params, self._is_proper = self._training.review(state)
+        self.step += count
+        self.history.watch(self.step, self._state.chains)
+        self._archive.offer(self.step, self.params)
+
+    def _end_epoch(self, epoch_start: tuple[int, Params]) -> None:
+        history, scores = self.history, self.processes.agreed(self.history.score(self.params))
+        self._check(-np.array([scores[history.headline]]))
+        if history.has_collapsed(scores):
+            raise _Diverged(self.step, "a layer of hidden units has saturated", *epoch_start)
+        history.add(scores := self.processes.agreed(history.tracked(self.params, scores)))
+        self._training.optimizer.end_epoch(-scores[history.headline])
+        self._archive.judge(self.step, self.params, scores.get(f"valid_{history.best_metric}"))
+
+    def _check(self, losses: np.ndarray) -> None:
+        self._guard.check(self.step, self.params, self._is_proper, losses)
+
+
+def _tracker(key: Key, plan: TrainingPlan, options: FitOptions) -> Tracker | None:
+    if options.valid is None or not (options.tracking and plan.start.learned):
+        return None
+    cost = plan.objective.sweep_cost(plan.start.traced.batch)
+    return Tracker(key, options.tracking * plan.num_steps / cost, options.num_epochs)
+
+
+def _warn_if_unmoved(start: Start, params: Params) -> None:
+    def is_unmoved(name: str) -> bool:
+        """A lone number may be an energy's constant, which nothing could move."""
+        old, new = (list(map(to_numpy, tree_leaves(x[name]))) for x in (start.params, params))
+        return sum(x.size for x in old) > 1 and all(map(np.array_equal, old, new))
+
+    if unmoved := list(filter(is_unmoved, start.learned)):
+        warn(
+            f"Training left the params {quoted(unmoved)} exactly as they were. Check that the "
+            "model uses them, as in ebm.couple. Weights to hidden units must start at random."
+        )

@@ -1,0 +1,211 @@
+"""The steps of `fit`, as pure functions of its state."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ebmppl.arrays import Array, Key, compiled, tree_map
+from ebmppl.density import propriety
+from ebmppl.density.batch import Batch
+from ebmppl.density.target import Values
+from ebmppl.objectives import missing_values
+from ebmppl.posteriors.base import WeightedInference
+from ebmppl.ppl.data.conversion import as_call
+from ebmppl.ppl.host.protocol import Params
+from ebmppl.ppl.tracing.assembly import TracedModel
+from ebmppl.ppl.tracing.model_reader import ModelReader
+from ebmppl.ppl.training import atoms
+from ebmppl.ppl.training.batches import TrainingData
+from ebmppl.ppl.training.centering import Offsets, centering_terms, mean_fields
+from ebmppl.ppl.training.plan import TrainingPlan
+
+
+class TrainingState(NamedTuple):
+    key: Key
+    optimizer: Any
+    chains: Any
+    offsets: Offsets
+    usage: Values
+    """The squared codes of each dictionary's atoms, summed since they were last looked at."""
+
+
+class Training:
+    """One model, guide, objective and optimizer. Its steps are compiled once.
+
+    The optimizer holds each param in `gains` divided by that figure, which scales its steps. Each
+    worker of the team has its own key, chains and usage, and they share the rest.
+    """
+
+    def __init__(self, reader: ModelReader, plan: TrainingPlan, data: TrainingData) -> None:
+        start, processes = plan.start, data.batches.processes
+        self.optimizer, self.start, self._processes = plan.optimizer, start, processes
+        self.objective = plan.objective.for_each_of(processes.size)
+        self._reader, self._guide, self._gains = reader, plan.guide, plan.gains
+        self._preprocess, self._num_rows = data.preprocess, data.source.total_weight
+        self._host, self._ops = reader.host, reader.host.ops
+        self._one_row = as_call(start.probe[:1])
+        first = start.traced
+        self._frozen = {n: start.params[n] for n, x in first.trace.params.items() if x.is_frozen}
+        self._centering = centering_terms(first.trace, start.biases, first.target.names)
+        self._upkeep = atoms.Upkeep(first)
+        self.run, self._reviewed = processes.jit(self._run), self._ops.jit(self._review)
+        self._residuals = self._ops.jit(
+            lambda params: self._upkeep.residuals(*self.read(params, start.probe.arrays))
+        )
+
+    def initial_state(self, key: Key) -> TrainingState:
+        key, chain_key = self._ops.split(self._processes.own_key(key))
+        params, traced = self.start.params, self.start.traced
+        constraints = {name: p.constraint for name, p in traced.trace.params.items()}
+        held = {name: x for name, x in params.items() if name not in self._frozen}
+        held |= {name: held[name] / gain for name, gain in self._gains.items()}
+        optimizer = self.optimizer.init(held, {name: constraints.get(name) for name in held})
+        chains = self.objective.init(
+            *self._for_objective(chain_key, traced.batch, self._guided(params))
+        )
+        means = {**self.start.visible_means, **self._hidden_means(traced.batch, params)}
+        offsets = self._processes.agreed(Offsets(means, self._mean_fields(params, means)))
+        return self._ops.placed(
+            TrainingState(key, optimizer, chains, offsets, self._upkeep.no_usage())
+        )
+
+    def review(self, state: TrainingState) -> tuple[TrainingState, Params, bool]:
+        """Move the offsets to the current means, which leaves the model as it is.
+
+        Returns the state, the model's parameters, and whether it can still be normalized.
+        """
+        offsets, params, is_proper = self._processes.agreed(self._reviewed(state))
+        return state._replace(offsets=offsets), params, bool(is_proper)
+
+    def saved(self, state: TrainingState) -> dict[str, Any]:
+        parts = {n: self._ops.saved(x) for n, x in state._asdict().items() if n != "optimizer"}
+        return {
+            "optimizer": self.optimizer.saved(state.optimizer),
+            "workers": self._processes.gathered(parts),
+        }
+
+    def restored(self, like: TrainingState, saved: dict[str, Any]) -> TrainingState:
+        fresh = like._asdict()
+        optimizer = self.optimizer.restored(fresh.pop("optimizer"), saved["optimizer"])
+        own = saved["workers"][self._processes.rank]
+        parts = {name: self._ops.restored(x, own[name]) for name, x in fresh.items()}
+        return self._ops.placed(TrainingState(optimizer=optimizer, **parts))
+
+    def read(self, params: Params, rows: Any) -> tuple[Batch, WeightedInference]:
+        return self._declare(params, rows).batch, self._guided(params)
+
+    def check_missing(self, params: Params) -> None:
+        if self.start.traced.batch.known:
+            batch, guide = self.read(params, self.start.probe.arrays)
+            if missing_values.are_drawn(batch, self.objective, guide.inference):
+                missing_values.warn_if_biased(batch)
+
+    def reseeded(
+        self, state: TrainingState, params: Params, rng: np.random.Generator
+    ) -> TrainingState:
+        """Replace the atoms that are 0, and those that have been idle since the last call."""
+        ops, processes, optimizer = self._ops, self._processes, state.optimizer
+        for name, usage in state.usage.items():
+            usage = np.sum(processes.gathered(ops.to_numpy(usage)), axis=0)
+            is_idle = processes.agreed(self._upkeep.idle(name, ops.to_numpy(params[name]), usage))
+            if is_idle.any():
+                residuals = processes.agreed(ops.to_numpy(self._residuals(params)[name]))
+                rows = atoms.seeds(is_idle, residuals, rng)
+                new = ops.asarray(is_idle), ops.asarray(rows, params[name])
+                optimizer = self.optimizer.with_rows(optimizer, name, *new)
+        return state._replace(optimizer=optimizer, usage=self._upkeep.no_usage())
+
+    def _guided(self, params: Params) -> WeightedInference:
+        if self._guide is None:
+            return WeightedInference(self.objective.unguided, {})
+        return WeightedInference(self._guide.core, self._guide.weights_in(params))
+
+    def _hidden_means(self, batch: Batch, params: Params) -> Values:
+        return _mean_codes(batch, self._guided(params)) if self._centering else {}
+
+    def _review(self, state: TrainingState) -> tuple[Offsets, Params, Array | bool]:
+        held, old = self._whole(self.optimizer.params(state.optimizer)), state.offsets
+        params = self._declared(held, old)
+        batch = self._declare(params, self.start.probe.arrays).batch
+        means = {**old.means, **self._hidden_means(batch, params)}
+        before, after = (self._mean_fields(held, x) for x in (old.means, means))
+        shifts = {name: old.shifts[name] - before[name] + after[name] for name in after}
+        return Offsets(means, shifts), params, propriety.is_proper(batch.model)
+
+    def _run(
+        self, state: TrainingState, batches: Any, weights: Array, count: Any
+    ) -> tuple[TrainingState, Array]:
+        """Take a step on each of the first `count` batches, and return their losses."""
+        xp = self._ops.xp
+        positions = xp.cumulative_sum(xp.ones_like(weights[:, 0])) - 1
+
+        def step(i: Any, carry: tuple[TrainingState, Array]) -> tuple[TrainingState, Array]:
+            state, loss = self._step(carry[0], tree_map(lambda x: x[i], batches), weights[i])
+            return state, xp.where(positions == i, xp.astype(loss, weights.dtype), carry[1])
+
+        return self._ops.loop(count, step, (state, xp.zeros_like(positions)))
+
+    def _step(self, state: TrainingState, rows: Any, weights: Array) -> tuple[TrainingState, Array]:
+        key, rows_key, loss_key = self._ops.split(state.key, 3)
+        inputs = self._preprocessed(rows_key, rows), weights, state.offsets, state.chains
+        optimizer, value, (chains, codes) = self.optimizer.step(
+            state.optimizer, self._loss, loss_key, inputs, self._processes
+        )
+        usage = self._upkeep.used(state.usage, codes)
+        return TrainingState(key, optimizer, chains, state.offsets, usage), value
+
+    def _loss(self, key: Key, held: Params, inputs: Any) -> tuple[Array, tuple[Any, Values]]:
+        rows, weights, offsets, chains = inputs
+        params = self._declared(self._whole(held), offsets)
+        traced, guide = self._declare(params, rows), self._guided(params)
+        key, batch = self._for_objective(key, traced.batch, guide)
+        per_row, chains, codes = self.objective.step(key, batch, guide, chains)
+        # Every row weighs the same in both phases, whatever the size of its batch.
+        return (weights * (per_row - traced.prior / self._num_rows)).mean(), (chains, codes)
+
+    def _for_objective(self, key: Key, batch: Batch, guide: WeightedInference) -> tuple[Key, Batch]:
+        if not missing_values.are_drawn(batch, self.objective, guide.inference):
+            return key, batch
+        key, missing_key = self._ops.split(key)
+        return key, missing_values.completed(missing_key, batch)
+
+    def _whole(self, held: Params) -> Params:
+        return self._frozen | held | {name: gain * held[name] for name, gain in self._gains.items()}
+
+    def _preprocessed(self, key: Key, rows: Any) -> Any:
+        try:
+            return rows if self._preprocess is None else self._preprocess(key, rows)
+        except TypeError as error:
+            if self._ops.is_concrete(key):
+                raise
+            raise TypeError(
+                "preprocess is compiled with the training step, but it fails on traced arrays. "
+                "Write it with jax.numpy and jax.random alone, or apply it to the data beforehand."
+            ) from error
+
+    def _declare(self, params: Params, rows: Any) -> TracedModel:
+        with self._host.unvalidated():
+            return self._reader.assemble(self._reader.record(as_call(rows), params))
+
+    def _declared(self, held: Params, offsets: Offsets) -> Params:
+        """The model's parameters, from those that the optimizer holds."""
+        fields = self._mean_fields(held, offsets.means)
+        return {**held, **{n: held[n] + (offsets.shifts[n] - field) for n, field in fields.items()}}
+
+    def _mean_fields(self, params: Params, means: Values) -> Params:
+        terms = self._centering
+        if any(term.weight_param is None for term in terms):  # only the model can compute them
+            with self._host.unvalidated():
+                trace = self._reader.record(self._one_row, params)
+            terms = centering_terms(trace, self.start.biases, means)
+        return mean_fields(terms, params, means)
+
+
+@compiled()
+def _mean_codes(batch: Batch, guide: WeightedInference) -> Values:
+    batch = missing_values.within_reach(batch, guide.inference)
+    return {
+        name: x.mean(0) for name, x in guide.inference.codes(batch, guide.weights).means.items()
+    }

@@ -1,0 +1,105 @@
+"""Kernels under Pyro's `MCMC` and `StreamingMCMC`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
+
+from ebmppl.arrays import Array, Key
+from ebmppl.kernels.base import Kernel, KernelState
+from ebmppl.ppl.host.protocol import Model
+from ebmppl.ppl.sampling.base import BoundKernel, check_free_sites, flat_start
+from ebmppl.ppl.tracing.assembly import TracedModel
+from ebmppl.pyro.host import HOST
+from ebmppl.pyro.workers import WorkerSeed
+
+
+@dataclass
+class _Chain:
+    key: Key
+    traced: TracedModel
+    data: Any
+    warmup_left: int
+    state: KernelState
+    stats: dict[str, list[Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.sites = self.current()
+
+    def current(self) -> dict[str, Array]:
+        """Floats, because Pyro's `diagnostics` fails on integers."""
+        values, to_site = self.state.values, self.traced.to_site
+        return {name: to_site(name, x).to(x.dtype) for name, x in values.items()}
+
+
+class PyroKernel(BoundKernel, MCMCKernel):
+    """Any of our kernels as an `MCMCKernel`. The model is read once, as each chain starts."""
+
+    host = HOST
+    _chain: _Chain | None
+
+    def __init__(self, model: Model, core: Kernel) -> None:
+        super().__init__(model, core)
+        self.transforms: dict[str, Any] = {}
+        self._seed = WorkerSeed()
+        self._saved: list[str] | None = None
+        self.cleanup()
+
+    @property
+    def save_params(self) -> list[str]:
+        """Sorted, because `MCMC` packs draws in this order and unpacks them in sorted order."""
+        return sorted(self.initial_params if self._saved is None else self._saved)
+
+    @save_params.setter
+    def save_params(self, names: Iterable[str]) -> None:
+        self._saved = list(dict.fromkeys(names))
+
+    @property
+    def initial_params(self) -> Any:
+        return self._init_values if self._chain is None else self._chain.sites
+
+    @initial_params.setter
+    def initial_params(self, values: Any) -> None:
+        self._init_values, self._chain = values, None
+
+    def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
+        key = self._seed.enter_run()
+        with pyro.validation_enabled(True):
+            traced = self.read((args, kwargs))
+            data = self.side_input(traced)
+        check_free_sites("save_params", self._saved or [], traced)
+        given = flat_start(self._init_values or None, traced, ())
+        state = self.start(key, traced, data, (), given)
+        self._chain = _Chain(key, traced, data, warmup_steps, state)
+
+    def sample(self, params: dict[str, Array]) -> dict[str, Array]:
+        chain = self._chain
+        if chain is None:
+            raise RuntimeError("The kernel is not set up. Run it with MCMC, or call setup first.")
+        if params is not chain.sites:
+            given = flat_start(params, chain.traced, ())
+            chain.state = self.start(chain.key, chain.traced, chain.data, (), given)
+        tune, chain.warmup_left = chain.warmup_left > 0, chain.warmup_left - 1
+        with torch.no_grad(), HOST.ops.precisely():
+            chain.state, info = self.core.step(chain.key, chain.traced.target, chain.state, tune)
+        if not tune:
+            for name, x in (info | {"lp": info["lp"].sum()}).items():
+                chain.stats.setdefault(name, []).append(x.tolist())
+        chain.sites = chain.current()
+        return chain.sites
+
+    def diagnostics(self) -> dict[str, Any]:
+        """Each draw's figures, and the "divergences" that ArviZ's `from_pyro` insists on."""
+        stats = {} if self._chain is None else self._chain.stats
+        divergences = [i for i, x in enumerate(stats.get("diverging", [])) if np.any(x)]
+        return {"divergences": divergences, "stats": stats}
+
+    def cleanup(self) -> None:
+        """Forget the start too, or sequential chains would all share it."""
+        self.initial_params = None
