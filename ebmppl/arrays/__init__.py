@@ -1,4 +1,4 @@
-"""The seam between torch and JAX.
+"""The array backends, through which shared code runs on torch or on JAX.
 
 Shared code follows JAX's rules (explicit keys, no mutation, static shapes), which torch can run
 too. It asks `backend(x)` for the functions that suit an array or key, and never stores the answer.

@@ -1,4 +1,4 @@
-"""What a backend offers, and how one is chosen."""
+"""The `Backend` protocol, and the functions that choose a backend by array type."""
 
 from __future__ import annotations
 
@@ -26,12 +26,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Shortcut(Protocol):
+    """A faster way to multiply states by one constant matrix."""
+
     def __call__(self, x: Array, matrix: Array, transposed: bool) -> Array | None:
-        """x @ matrix, or x @ matrix.T; None if it wouldn't pay, or was made for another matrix."""
+        """Return x @ matrix, or x @ matrix.T.
+
+        The result is None if the shortcut wouldn't pay, or was made for another matrix.
+        """
 
 
 class Backend(Protocol):
-    """The array API namespace `xp`, and what that standard lacks.
+    """The array functions of one host: the array API namespace `xp`, and what that standard lacks.
 
     Wherever there is a `like`, the result takes its dtype and device.
     """
@@ -39,18 +44,21 @@ class Backend(Protocol):
     xp: Any
 
     def asarray(self, x: Any, like: Array = None) -> Array:
-        """Convert `x`. Without `like`, NumPy floats get the default width and others keep kind."""
+        """Convert `x` to the backend's array type.
+
+        Without `like`, NumPy floats get the default width, and other dtypes keep their kind.
+        """
 
     def to_numpy(self, x: Array) -> np.ndarray: ...
 
     def exactly(self, x: np.ndarray) -> Array:
-        """The same dtype, as far as the host is set to allow it."""
+        """Convert a NumPy array and keep its dtype, as far as the host is set to allow it."""
 
     def saved(self, tree: Any) -> list[Any]:
         """The leaves of a tree of arrays and keys, in a fixed order, as plain data."""
 
     def restored(self, like: T, saved: list[Any]) -> T:
-        """The tree that was `saved`, given one of the same structure."""
+        """Rebuild a tree from its `saved` leaves, given a tree `like` of the same structure."""
 
     def is_array(self, x: Any) -> bool: ...
 
@@ -58,7 +66,7 @@ class Backend(Protocol):
         """Whether the values of `x` can be read now, as they can't while JAX traces."""
 
     def key(self, seed: Any) -> Key:
-        """A key from an integer, from a key, or from None, the host's default."""
+        """Make a key from an integer, from a key, or from None for the host's default."""
 
     def split(self, key: Key, num: int = 2) -> tuple[Key, ...]: ...
 
@@ -74,10 +82,10 @@ class Backend(Protocol):
         """Gamma draws of rate 1."""
 
     def bernoulli(self, key: Key, logits: Array, shape: Shape) -> Array:
-        """0/1 draws with the dtype of `logits`, which broadcast to `shape`."""
+        """Bernoulli draws of 0 or 1, with the dtype of `logits`, which broadcast to `shape`."""
 
     def affine(self, x: Array, matrix: Array, bias: Array) -> Array:
-        """x @ matrix + bias."""
+        """Return x @ matrix + bias."""
 
     def flip_products(self, matrix: Array) -> Shortcut | None:
         """A faster way, if any, to multiply a constant matrix by states that change little."""
@@ -89,7 +97,7 @@ class Backend(Protocol):
         """
 
     def take(self, x: Array, index: Any, axis: int = -1) -> Array:
-        """Entries along one axis. The index, which may be a NumPy array, must be in range."""
+        """Take entries along one axis. The index, which may be a NumPy array, must be in range."""
 
     def moveaxis(self, x: Array, source: int, destination: int) -> Array: ...
 
@@ -105,7 +113,7 @@ class Backend(Protocol):
     def logsumexp(self, x: Array, axis: int) -> Array: ...
 
     def cholesky(self, matrix: Array) -> Array:
-        """The lower factor, or NaN where the matrix is not positive definite."""
+        """The lower Cholesky factor, or NaN where the matrix is not positive definite."""
 
     def invert_lower(self, matrix: Array) -> Array:
         """The inverse of a lower triangular matrix."""
@@ -126,13 +134,16 @@ class Backend(Protocol):
         """
 
     def grad(self, fn: Callable[[T], Array], at: T) -> T:
-        """The gradient of the sum of the result, which is 0 for an input that it doesn't use."""
+        """The gradient of the sum of `fn` at `at`, which is 0 for an input that it doesn't use."""
 
     def value_and_grad(self, fn: Callable[[T], Array], at: T) -> tuple[Array, T]:
-        """The result too, unsummed."""
+        """The value of `fn` at `at`, unsummed, and the gradient of its sum."""
 
     def differentiable_grad(self, fn: Callable[[T], Array], at: T) -> T:
-        """`grad`, which can itself be differentiated, in `at` and in all that `fn` closes over."""
+        """The gradient of the sum of `fn`, in a form that can itself be differentiated.
+
+        It can be differentiated in `at`, and in all that `fn` closes over.
+        """
 
     def vmap(self, fn: F) -> F: ...
 
@@ -140,10 +151,13 @@ class Backend(Protocol):
         """Map `fn(key, part)` over the first axis of `tree`, with independent random numbers."""
 
     def fingerprint(self, fn: Callable[..., Any], *args: Any) -> Hashable:
-        """Equal for two functions only if code compiled from one may stand in for the other."""
+        """A hashable value that identifies the code that `fn` compiles to.
+
+        It is equal for two functions only if code compiled from one may stand in for the other.
+        """
 
     def materialized(self, x: Array) -> Array:
-        """`x`, which a compiler may not compute again inside each of its uses."""
+        """Return `x`, and keep a compiler from computing it again inside each of its uses."""
 
     def stop_gradient(self, x: Array) -> Array: ...
 
@@ -153,7 +167,7 @@ class Backend(Protocol):
     def jit(self, fn: F, static: tuple[str, ...] = ()) -> F: ...
 
     def run_captured(self, fn: Callable[..., T], key: Key, *args: Any) -> T:
-        """`fn(key, *args)`, for the pure body of a loop, which torch on a GPU runs as one graph.
+        """Call `fn(key, *args)`, the pure body of a loop, which torch on a GPU runs as one graph.
 
         `fn` and whatever in `args` is no array must be hashable, and the same from call to call.
         """
@@ -167,30 +181,30 @@ class Backend(Protocol):
         """Multiply matrices at full precision. TF32 would put a log density off by tenths."""
 
     def placed(self, tree: T) -> T:
-        """With its arrays on the device of the enclosing `on_device`."""
+        """Move a tree's arrays to the device of the enclosing `on_device`."""
 
     def working_device(self) -> Any:
         """The device of the enclosing `on_device`, or None if that left the choice to the host."""
 
     def device_of(self, x: Any) -> Any:
-        """None if it is no array, or is bound to no one device."""
+        """The device that holds `x`, or None if `x` is no array or is bound to no one device."""
 
     # Several processes.
 
     def workers(self) -> tuple[int, int]:
-        """This process's rank, and their number. Raises if they haven't been joined."""
+        """This process's rank, and the number of processes. Raises if they haven't been joined."""
 
     def exchange(self, message: bytes) -> list[bytes]:
-        """Every worker's message."""
+        """Send `message` to every process, and return all their messages by rank."""
 
     def fork(self, key: Key, rank: int) -> Key:
-        """A key for one worker alone, from one that they share."""
+        """Derive a key for one process alone from a key that all the processes share."""
 
     def jit_together(self, fn: F) -> F:
-        """As `jit`, for a function that all workers call at once, each on its own arrays."""
+        """Compile a function that all the processes call at once, each on its own arrays."""
 
     def averaged(self, tree: T) -> T:
-        """The mean over the workers, inside such a function."""
+        """Average a tree over the processes, inside a function compiled by `jit_together`."""
 
 
 def backend(x: Array | Key) -> Backend:
@@ -213,7 +227,7 @@ def _backend_for(kind: type) -> Backend:
 
 
 def to_numpy(x: Any) -> np.ndarray:
-    """An array of either host, or anything that NumPy takes, as a NumPy array."""
+    """Convert an array of either host, or anything that NumPy takes, to a NumPy array."""
     return backend(x).to_numpy(x) if hasattr(x, "detach") else np.asarray(x)
 
 
@@ -243,12 +257,15 @@ def capturable(fn: F) -> F:
 
 
 def off_the_device() -> AbstractContextManager[Any]:
-    """For a caller's loader, which can't shuffle while a GPU is torch's default device."""
+    """A context in which torch's default device is the CPU.
+
+    It is for a caller's loader, which can't shuffle while a GPU is the default device.
+    """
     torch = sys.modules.get("torch")
     is_elsewhere = torch is not None and torch.get_default_device().type != "cpu"
     return torch.device("cpu") if torch and is_elsewhere else nullcontext()
 
 
 def detached(tree: T) -> T:
-    """The same arrays, with no gradient flowing through them."""
+    """Return a tree's arrays with no gradient flowing through them."""
     return tree_map(lambda x: backend(x).stop_gradient(x), tree)

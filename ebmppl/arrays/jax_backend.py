@@ -1,4 +1,4 @@
-"""`Backend` on JAX."""
+"""The JAX implementation of `Backend`."""
 
 from __future__ import annotations
 
@@ -98,6 +98,7 @@ def numpy_generator(key: RawKey) -> np.random.Generator:
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _uniform(key: RawKey, shape: Shape, dtype: Any) -> Array:
+    """Draw uniformly from (0, 1), with the unrolled Threefry where that is faster."""
     half_step = jnp.finfo(dtype).eps / 2  # moves the grid off 0, so that p = 0 never fires
     if dtype != jnp.float32 or math.prod(shape) >= 2**32 or not _is_fusable(key):
         return jax.random.uniform(key, shape, dtype) + half_step
@@ -113,6 +114,7 @@ def _is_fusable(key: RawKey) -> bool:
 
 @functools.partial(jax.jit, static_argnums=1)  # so that it is traced and lowered once a shape
 def _random_words(key: RawKey, shape: Shape) -> tuple[Array, Array]:
+    """Two arrays of random uint32 words, each of `shape`."""
     words = jax.random.key_data(key)
     counter = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
     return threefry((words[0], words[1]), (jnp.zeros_like(counter), counter))
@@ -127,7 +129,10 @@ def normal(key: RawKey, shape: Shape, like: Array) -> Array:
 
 
 def gamma(key: RawKey, concentration: Array) -> Array:
-    """Marsaglia and Tsang (2000), for the whole array at once. JAX's own takes a draw at a time."""
+    """Draw Gamma variates of rate 1 by the method of Marsaglia and Tsang (2000).
+
+    The whole array is drawn at once, where JAX's own function takes a draw at a time.
+    """
     (key, boost_key), shape = split(key), concentration.shape
     is_small = concentration < 1
     d = concentration + is_small - 1 / 3
@@ -155,7 +160,10 @@ def affine(x: Array, matrix: Array, bias: Array) -> Array:
 
 
 def flip_products(matrix: Array) -> None:
-    """XLA has no such kernel, and a compiled loop keeps nothing between its calls."""
+    """Offer no shortcut for products with `matrix`.
+
+    XLA has no such kernel, and a compiled loop keeps nothing between its calls.
+    """
 
 
 def convolve(x: Array, filters: Array, stride: int, transposed: bool) -> Array:
@@ -251,7 +259,7 @@ def each(fn: Callable[[RawKey, Any], T], key: RawKey, tree: Any) -> T:
 
 
 def fingerprint(fn: Callable[..., Any], *args: Any) -> Hashable:
-    """The program's text holds every constant that the function has closed over."""
+    """Hash the lowered program, whose text holds every constant that `fn` has closed over."""
     text = jax.jit(fn, keep_unused=True).lower(*args).as_text()
     return hashlib.sha256(text.encode()).digest(), jax.tree.structure(args)
 

@@ -17,7 +17,7 @@ from ebmppl.arrays.base import Array, F, RawKey, T
 from ebmppl.arrays.tree import tree_map
 
 _DEVICE: ContextVar[Any] = ContextVar("ebmppl_jax_device", default=None)
-_WORKERS = "workers"
+_PROCESS_AXIS = "workers"
 
 
 @contextmanager
@@ -32,6 +32,7 @@ def on_device(device: Any) -> Iterator[None]:
 
 
 def _resolved(device: Any) -> Any:
+    """The JAX device for a device, or for a name such as "cuda:1"."""
     if isinstance(device, jax.Device):
         return device
     try:
@@ -80,7 +81,7 @@ def workers() -> tuple[int, int]:
 
 
 def exchange(message: bytes) -> list[bytes]:
-    """Padded to a power of two, since each length is compiled anew."""
+    """Gather every process's message, padded to a power of two since each length compiles anew."""
     lengths = multihost_utils.process_allgather(np.array(divmod(len(message), 2**30), np.int32))
     lengths = lengths.astype(np.int64) @ [2**30, 1]
     padded = message.ljust(1 << int(lengths.max()).bit_length(), b"\0")
@@ -93,10 +94,13 @@ def fork(key: RawKey, rank: int) -> RawKey:
 
 
 def jit_together(fn: F) -> F:
-    """Each array becomes one shard of a global one, on a mesh with a device from each process."""
+    """Compile `fn` for all the processes to call at once.
+
+    Each array becomes one shard of a global one, on a mesh with a device from each process.
+    """
     (own,), by_id = placed(jnp.zeros(())).devices(), {x.id: x for x in jax.devices()}
-    mesh = Mesh([by_id[int(x)] for x in exchange(str(own.id).encode())], (_WORKERS,))
-    spec = PartitionSpec(_WORKERS)
+    mesh = Mesh([by_id[int(x)] for x in exchange(str(own.id).encode())], (_PROCESS_AXIS,))
+    spec = PartitionSpec(_PROCESS_AXIS)
 
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
@@ -117,4 +121,4 @@ def jit_together(fn: F) -> F:
 
 
 def averaged(tree: T) -> T:
-    return jax.lax.pmean(tree, _WORKERS)
+    return jax.lax.pmean(tree, _PROCESS_AXIS)

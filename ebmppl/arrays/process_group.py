@@ -21,7 +21,10 @@ class _Packed:
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every worker must make the same calls in the same order, or the others wait for good."""
+    """The processes that share one piece of work, as one of them sees them.
+
+    Every process must make the same calls in the same order, or the others wait for good.
+    """
 
     ops: Backend
     rank: int = 0
@@ -29,22 +32,24 @@ class ProcessGroup:
 
     @classmethod
     def of(cls, ops: Backend, distributed: bool) -> ProcessGroup:
+        """The group of all the joined processes if `distributed`, and else of this one alone."""
         return cls(ops, *ops.workers()) if distributed else cls(ops)
 
     @property
     def leads(self) -> bool:
+        """Whether this process is the leader, the one of rank 0."""
         return self.rank == 0
 
     def share(self, count: int, what: str) -> slice:
-        """This worker's part of `count` things."""
+        """This process's part of `count` things."""
         if count < self.size:
             raise ValueError(
-                f"{what} is {count}, but {self.size} workers need at least one each. Raise it."
+                f"{what} is {count}, but {self.size} processes need at least one each. Raise it."
             )
         return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
     def gathered(self, tree: T) -> list[T]:
-        """Every worker's tree of arrays and plain data, by rank."""
+        """Gather every process's tree of arrays and plain data, by rank."""
         if self.size == 1:
             return [tree]
         ops = self.ops
@@ -56,27 +61,34 @@ class ProcessGroup:
         return [tree_map(unpacked, pickle.loads(x)) for x in ops.exchange(pickle.dumps(packed))]
 
     def agreed(self, tree: T) -> T:
-        """The leader's, since two machines may round differently and then decide differently."""
+        """Return the leader's tree in every process.
+
+        Two machines may round differently, and would then decide differently.
+        """
         found: Any = self.gathered(tree if self.leads else None)[0]
         return found
 
     def check_same(self, **settings: Any) -> None:
+        """Refuse settings that differ between the processes."""
         for rank, theirs in enumerate(everyone := self.gathered(settings)):
             for name in [n for n in settings if theirs.get(n) != everyone[0].get(n)]:
                 raise ValueError(
-                    f"Workers 0 and {rank} differ in their {name}. Each must make the same call, "
-                    "with all of the data, and see the same files."
+                    f"Processes 0 and {rank} differ in their {name}. Each must make the same "
+                    "call, with all of the data, and see the same files."
                 )
 
     def shared_key(self, key: Key) -> Key:
+        """Return the leader's key in every process."""
         return key if self.size == 1 else self.ops.restored(key, self.agreed(self.ops.saved(key)))
 
     def own_key(self, shared: Key) -> Key:
+        """Derive this process's own key from a shared one."""
         return shared if self.size == 1 else self.ops.fork(shared, self.rank)
 
     def jit(self, fn: F) -> F:
+        """Compile a function that all the processes call at once."""
         return self.ops.jit(fn) if self.size == 1 else self.ops.jit_together(fn)
 
     def averaged(self, tree: T) -> T:
-        """Inside a function that went through `jit`."""
+        """Average a tree over the processes, inside a function that went through `jit`."""
         return tree if self.size == 1 else self.ops.averaged(tree)

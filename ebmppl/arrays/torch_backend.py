@@ -1,4 +1,7 @@
-"""`Backend` on torch. A key is a stateful generator, so splitting hands out the same one."""
+"""The torch implementation of `Backend`.
+
+A key is a stateful generator, so splitting hands out the same one.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +34,12 @@ from ebmppl.internals import of_pyro
 xp: Any = array_api_compat.torch
 
 _BULK = 4096
-"""From this many draws on, NumPy's SFC64 is faster than torch's Mersenne Twister."""
+"""The number of draws from which NumPy's SFC64 is faster than torch's Mersenne Twister."""
 _IS_MAPPED = ContextVar("ebmppl_is_mapped", default=False)
-"""Inside `each`, NumPy's draws would be shared by every part, and autograd is out of bounds."""
+"""Whether the code is running inside `each`.
+
+There NumPy's draws would be shared by every part, and autograd is out of bounds.
+"""
 
 
 class _Key(torch.Generator):
@@ -45,7 +51,10 @@ class _Key(torch.Generator):
 
     @functools.cached_property
     def bodies(self) -> dict[Hashable, Any]:
-        """For `run_captured`. A graph draws from one key, and is dropped with it."""
+        """The loop bodies that `run_captured` has seen with this key.
+
+        A graph draws from one key, and is dropped with it.
+        """
         return {}
 
     def saved(self) -> dict[str, Any]:
@@ -84,7 +93,10 @@ def saved(tree: Any) -> list[Any]:
 
 
 def restored(like: T, saved: list[Any]) -> T:
-    """A key is set in place, since every split of it is the same object."""
+    """Rebuild a tree from its `saved` leaves.
+
+    A key is set in place, since every split of it is the same object.
+    """
     leaves = iter(saved)
     return tree_map(
         lambda x: x.restored(next(leaves)) if isinstance(x, _Key) else next(leaves), like, sort=True
@@ -117,7 +129,10 @@ def split(key: RawKey, num: int = 2) -> tuple[RawKey, ...]:
 
 
 def fork(shared: RawKey, rank: int) -> RawKey:
-    """torch keeps only 32 bits of a seed, so the ranks are added to one, and can't collide."""
+    """Derive a key for the process of this `rank` from a shared key.
+
+    torch keeps only 32 bits of a seed, so the ranks are added to one seed, and can't collide.
+    """
     return key((int(numpy_generator(shared).integers(2**32)) + rank) % 2**32)
 
 
@@ -260,7 +275,10 @@ def differentiable_grad(fn: Callable[[T], Array], at: T) -> T:
 
 
 def each(fn: Callable[[RawKey, Any], T], key: RawKey, tree: Any) -> T:
-    """torch can't see into our trees, so only their leaves pass through its map."""
+    """Map `fn(key, part)` over the first axis of `tree`, with independent random numbers.
+
+    torch can't see into our trees, so only their leaves pass through its map.
+    """
     outline: list[Any] = []
 
     def on_leaves(*leaves: Array) -> list[Array]:

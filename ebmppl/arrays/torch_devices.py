@@ -42,7 +42,10 @@ def _resolved(device: Any) -> torch.device:
 
 @contextmanager
 def precisely() -> Iterator[None]:
-    """torch has two sets of switches, and refuses to read the old once the new have been used."""
+    """Switch off TF32 and autocast for the length of a `with` block.
+
+    torch has two sets of switches, and refuses to read the old once the new have been used.
+    """
     backends: Any = torch.backends
     with ExitStack() as stack:
 
@@ -103,7 +106,7 @@ def jit_together(fn: F) -> F:
 
 
 def averaged(tree: T) -> T:
-    """In one message, since each costs a round trip."""
+    """Average a tree over the processes, in one message, since each costs a round trip."""
     leaves = tree_leaves(tree)
     flat = torch.cat([x.reshape(-1) for x in leaves])
     torch.distributed.all_reduce(flat)

@@ -1,4 +1,4 @@
-"""x @ matrix on the CPU, from the last such product and the rows of the units that have flipped.
+"""Compute x @ matrix on the CPU from the last product and the rows of the units that have flipped.
 
 Adding whole rows is no faster than a dense product, because they come from a distant cache. So the
 matrix is cut into strips that stay in a near one.
@@ -20,12 +20,16 @@ _MAX_INDICES = 2**20
 _MAX_FLIPPED = 0.35
 _MIN_ENTRIES = 2**16
 _MIN_WORK = 10**7
-"""Of the dense product, for each thread. Below it, finding the flips takes too long."""
+"""The least work in a dense product, for each thread, at which finding the flips pays."""
 _MAX_AGE, _MAX_WEIGHT = 50, 30
-"""Rounding can't build up: products are taken afresh this often, and no huge term cancels."""
+"""The most updates before a product is taken afresh, and the largest weight allowed.
+
+They keep rounding error from building up, and huge terms from cancelling.
+"""
 
 
 def flip_products(matrix: Array) -> FlipProducts | None:
+    """A shortcut for products with `matrix`, or None if the matrix or the CPU doesn't suit one."""
     is_fit = (
         matrix.ndim == 2
         and matrix.numel() >= _MIN_ENTRIES
@@ -38,13 +42,18 @@ def flip_products(matrix: Array) -> FlipProducts | None:
 
 
 class _Last(NamedTuple):
+    """The latest states and their product, with the number of updates since a dense product."""
+
     states: np.ndarray
     product: Array
     age: int
 
 
 class FlipProducts:
-    """`Shortcut`. It is right for any series of calls, and quick if each is like the last."""
+    """A `Shortcut` that updates the last product by the units that have flipped since.
+
+    It is right for any series of calls, and quick if each is like the last.
+    """
 
     def __init__(self, matrix: Array) -> None:
         self._matrix, self._version = matrix, of_pyro.version_of(matrix)
@@ -65,6 +74,7 @@ class FlipProducts:
         return new.product.reshape((*x.shape[:-1], -1))
 
     def _updated(self, last: _Last, states: np.ndarray, transposed: bool) -> _Last | None:
+        """Update the last product to `states`, or return None if a dense product is due."""
         changes, width = (states - last.states).ravel(), states.shape[1]
         places = np.flatnonzero(changes != 0)
         if last.age >= _MAX_AGE or len(places) > _MAX_FLIPPED * len(changes):
@@ -77,7 +87,7 @@ class FlipProducts:
         return _Last(states, last.product + joined[:, : last.product.shape[1]], last.age + 1)
 
     def _strips_of(self, transposed: bool) -> Array:
-        """Shaped (strips, rows, width), with the last one padded."""
+        """The matrix cut into strips, shaped (strips, rows, width), with the last one padded."""
         if transposed not in self._strips:
             matrix = self._matrix.mT if transposed else self._matrix
             strips = matrix.new_zeros((math.ceil(matrix.shape[1] / _WIDTH), len(matrix), _WIDTH))
@@ -88,7 +98,7 @@ class FlipProducts:
 
 
 def _states(x: Array) -> np.ndarray | None:
-    """Its rows as bytes, if it is plain data and holds only −1, 0 and 1."""
+    """The rows of `x` as bytes, or None unless it is plain data and holds only −1, 0 and 1."""
     try:
         values = x.numpy().reshape(-1, x.shape[-1])
     except RuntimeError:  # it carries a gradient, or is being mapped over
@@ -98,7 +108,7 @@ def _states(x: Array) -> np.ndarray | None:
 
 
 def _sums(strips: Array, rows: np.ndarray, starts: np.ndarray, weights: np.ndarray) -> Array:
-    """For each strip, the weighted sums of its `rows` from each of the `starts` to the next."""
+    """The weighted sums of each strip's `rows`, from each of the `starts` to the next."""
     count, height, _ = strips.shape
     each = np.arange(count, dtype=np.int32)[:, None]
     sums = torch.nn.functional.embedding_bag(

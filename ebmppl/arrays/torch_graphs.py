@@ -24,12 +24,13 @@ DEVICE_TYPES = {"cuda"}
 IS_TRACING = ContextVar("ebmppl_is_tracing", default=False)
 
 _PLAIN_CALLS = 3
-"""A body is traced only once it has shown that it recurs."""
+"""The number of plain calls by which a body shows that it recurs, before it is traced."""
 
 Program = Callable[..., list[Array]]
 
 
 def run_captured(fn: Callable[..., T], key: RawKey, *args: Any) -> T:
+    """Call `fn(key, *args)`, as a CUDA graph once it has recurred on a GPU."""
     device = DEVICE.get()
     if device is None or device.type not in DEVICE_TYPES or IS_TRACING.get():
         return fn(key, *args)
@@ -41,11 +42,12 @@ def run_captured(fn: Callable[..., T], key: RawKey, *args: Any) -> T:
 
 
 def _look(x: Any) -> Hashable:
+    """A leaf's part of a signature: a tensor's shape, dtype and device, or else the leaf itself."""
     return (x.shape, x.dtype, x.device) if torch.is_tensor(x) else x
 
 
 class _Body:
-    """One function, on arguments of one form."""
+    """A loop body for arguments of one form, which is traced and captured after a few calls."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn, self._num_calls = fn, 0
@@ -65,7 +67,10 @@ class _Body:
 
 
 def traced(fn: Callable[..., Any], key: RawKey, args: Any) -> tuple[Program, Any] | None:
-    """The flat program and an example of the result; None if `fn` looks at an array's values."""
+    """Trace `fn` to a flat program, and return that with an example of the result.
+
+    Returns None if `fn` looks at an array's values.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
     results = []
@@ -87,7 +92,10 @@ def traced(fn: Callable[..., Any], key: RawKey, args: Any) -> tuple[Program, Any
 
 
 class _Blind(TorchFunctionMode):
-    """The tracer refuses `item` and `bool` itself, but would freeze what these return."""
+    """A torch mode that refuses to turn a tensor into a NumPy array or a list.
+
+    The tracer refuses `item` and `bool` itself, but would freeze what these return.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__):
@@ -97,7 +105,7 @@ class _Blind(TorchFunctionMode):
 
 @torch.no_grad()
 def _captured(program: Program, key: RawKey, example: list[Array]) -> Program:
-    """The graph is kept only if its first replay gives what the program does."""
+    """Capture `program` as a CUDA graph, which is kept only if its first replay agrees with it."""
     inputs, state = _copies(example), key.get_state()
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     try:
@@ -135,5 +143,6 @@ def _copies(tensors: list[Array]) -> list[Array]:
 
 
 def _filled(tree: T, tensors: list[Array]) -> T:
+    """Replace the tensors of `tree`, in order, with `tensors`."""
     rest = iter(tensors)
     return tree_map(lambda x: next(rest) if torch.is_tensor(x) else x, tree)

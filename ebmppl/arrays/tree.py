@@ -60,7 +60,11 @@ def tree_leaves(tree: Any) -> list[Any]:
 
 
 def tree_outline(tree: Any, leaf: Callable[[Any], Hashable]) -> Hashable:
-    """Equal for trees of one structure, with equal static fields, whose leaves look alike."""
+    """A hashable summary of a tree.
+
+    It is equal for trees of one structure, with equal static fields, whose leaves look alike to
+    `leaf`.
+    """
     parts: Iterable[tuple[Any, Any]]
     static: tuple[Any, ...] = ()
     if isinstance(tree, dict):

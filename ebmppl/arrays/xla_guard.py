@@ -17,6 +17,7 @@ _OPTION = "--xla_cpu_experimental_ynn_fusion_type"
 
 
 def avoid_wrong_sums() -> None:
+    """Switch off the faulty fusion under jaxlib 0.10.2, or warn if it is too late to."""
     flags = os.environ.get("XLA_FLAGS", "")
     if jaxlib.version.__version__ != "0.10.2" or _OPTION in flags:
         return
