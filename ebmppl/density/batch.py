@@ -17,15 +17,23 @@ from ebmppl.density.terms import Layer
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """`model` is unclamped. With covariates, its arrays have a row axis as the data do."""
+    """Rows of data, with the unclamped `model` that is to explain them.
+
+    With covariates, the model's arrays have a row axis, as the data do.
+    """
 
     model: Target
     visible: Values
     has_covariates: bool = field(metadata={"static": True})
     log_z: Array | None = None
-    """Known at once for a directed model, whose every layer is normalized given its parents."""
+    """The log partition function of a directed model, or else None.
+
+    It is known at once, since every layer of such a model is normalized given its parents.
+
+    It is for a directed model, whose every layer is normalized given its parents.
+    """
     known: Values = field(default_factory=dict)
-    """For each visible layer that has gaps, which entries are there. The others stand at 0."""
+    """A mask of the known entries of each visible layer that has missing ones, which stand at 0."""
 
     @property
     def core(self) -> Target:
@@ -34,7 +42,10 @@ class Batch:
 
     @functools.cached_property
     def posterior(self) -> Target:
-        """The unobserved units that bear on each row, given it. Its mass is exp(−free energy)."""
+        """The target over the unobserved units that bear on each row, given that row.
+
+        Its mass is exp(−free energy).
+        """
         return self.unobserved(self.leaves).core()
 
     @property
@@ -48,19 +59,22 @@ class Batch:
 
     @property
     def whole(self) -> Batch:
-        """A batch of the same form, if there were no gaps."""
+        """A batch of the same form, as it would be with no missing values."""
         return replace(self, known={}) if self.known else self
 
     @property
     def leaves(self) -> list[str]:
-        """The linear children with gaps, where nothing depends on those."""
+        """The linear children that have missing values on which nothing depends."""
         links = [self.model.link_to(name) for name in self.known]
         needed = self.model.core().names if links else ()
         children = [x.child for x in links if x is not None and x.child not in needed]
         return [name for name in children if not self.model.links_from(name)]
 
     def unobserved(self, summed: Collection[str] = ()) -> Target:
-        """The model given the rows. Layers with gaps stay, partly clamped, bar `summed` leaves."""
+        """The model given the rows.
+
+        Layers with missing values stay, partly clamped, except for the leaves in `summed`.
+        """
         if not self.known:
             return self.model.given(self.visible)
         kept = [name for name in self.known if name not in summed]
@@ -72,7 +86,7 @@ class Batch:
         return replace(model, links=tuple(links)).given(fixed)
 
     def filled(self, key: Key) -> Values:
-        """The rows with any valid values in their gaps, for chains to start from."""
+        """The rows with any valid values in their missing entries, for chains to start from."""
         values = dict(self.visible)
         for name in self.known:
             key, layer_key = self.model.ops.split(key)

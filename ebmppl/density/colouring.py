@@ -13,21 +13,26 @@ from ebmppl.density.edges import Gather, Pattern
 
 
 class Colour(NamedTuple):
+    """A set of units that can be drawn together, with the maps that give the fields on them."""
+
     units: np.ndarray
     earlier: Gather | None
     """The field from the earlier colours' units, joined in order; None if there is no such edge."""
     later: Gather | None
+    """The field from the later colours' units, joined in order; None if there is no such edge."""
 
 
 class Colouring(NamedTuple):
+    """The colours of a layer, in the order in which a sweep visits them."""
+
     colours: tuple[Colour, ...]
     order: np.ndarray
-    """Where each unit lies when the colours are joined."""
+    """The position of each unit when the colours are joined."""
 
 
 @functools.lru_cache(maxsize=16)
 def colouring(pattern: Pattern, group_size: int) -> Colouring:
-    """For undirected edges between units. The units of one group share a colour."""
+    """Colour the units that `pattern` joins by undirected edges. A group's units share a colour."""
     outputs = np.concatenate([pattern.rows, pattern.columns])
     inputs = np.concatenate([pattern.columns, pattern.rows])
     edges = np.tile(np.arange(len(pattern)), 2)

@@ -17,19 +17,21 @@ _MAX_DIAGONALS, _MIN_DIAGONAL_VALUES = 12, 2**14
 
 
 class Diagonals(NamedTuple):
-    """The same map as `Gather`, where each input lies at one of a few offsets from its output.
+    """A sparse linear map in which each input lies at one of a few offsets from its output.
 
-    That holds on a lattice. Shifted slices are read a vector at a time, as gathers are not.
+    That holds on a lattice, where it stands in for a `Gather`. Shifted slices are read a vector at
+    a time, as gathers are not.
     """
 
     offsets: list[int]
     edges: np.ndarray
-    """Shaped (offsets, outputs), with -1 where there is none."""
+    """The edge at each offset from each output, or -1 for none, shaped (offsets, outputs)."""
 
     @classmethod
     def of(
         cls, outputs: np.ndarray, inputs: np.ndarray, edges: np.ndarray, size: int
     ) -> Diagonals | None:
+        """Arrange edges by offset, or return None if they repeat or don't fill a few diagonals."""
         offsets, ranks = np.unique(inputs - outputs, return_inverse=True)
         if not 0 < len(offsets) <= min(_MAX_DIAGONALS, 3 * len(edges) / size):
             return None
@@ -61,11 +63,12 @@ class Gather:
     tables: tuple[tuple[np.ndarray, np.ndarray], ...]
     """The inputs and the edges of each table. Padding has the edge -1."""
     order: np.ndarray | None
-    """Where each output lies among the tables' columns, if there are several tables."""
+    """The position of each output among the tables' columns, if there are several tables."""
     diagonals: Diagonals | None
 
     @classmethod
     def of(cls, outputs: np.ndarray, inputs: np.ndarray, edges: np.ndarray, size: int) -> Gather:
+        """Build the map onto `size` outputs from each edge's output, input and weight index."""
         diagonals = Diagonals.of(outputs, inputs, edges, size)
         by_output = np.argsort(outputs, kind="stable")
         inputs, edges = np.append(inputs[by_output], 0), np.append(edges[by_output], -1)
@@ -105,7 +108,7 @@ class Gather:
 
 
 class Pattern(Operator):
-    """Where the entries of a sparse matrix lie. Entries that coincide add up.
+    """The positions of the entries of a sparse matrix. Entries that coincide add up.
 
     Patterns compare by content, so an equal one shares compiled code and cached tables.
     """
@@ -134,6 +137,7 @@ class Pattern(Operator):
 
 @functools.lru_cache(maxsize=32)
 def _product(pattern: Pattern, transposed: bool) -> Gather:
+    """The map that multiplies by a pattern's matrix, or by its transpose."""
     ends, size = (pattern.columns, pattern.rows), pattern.shape[0 if transposed else 1]
     outputs, inputs = ends[::-1] if transposed else ends
     return Gather.of(outputs, inputs, np.arange(len(pattern)), size)
@@ -141,5 +145,6 @@ def _product(pattern: Pattern, transposed: bool) -> Gather:
 
 @functools.lru_cache(maxsize=4)
 def _spread(pattern: Pattern) -> Gather:
+    """The map that puts a pattern's weights in their places in the flattened dense matrix."""
     (height, width), edges = pattern.shape, np.arange(len(pattern))
     return Gather.of(pattern.rows * width + pattern.columns, 0 * edges, edges, height * width)

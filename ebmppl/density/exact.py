@@ -18,7 +18,7 @@ from ebmppl.density.terms import Coupling, Layer
 from ebmppl.errors import quoted
 
 MAX_BITS = 25
-"""An exact sum lists at most 2 to this power states."""
+"""The base-2 log of the most states that an exact sum may list."""
 
 _CHUNK_VALUES = 2**20
 """The most unit values in memory at once."""
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 
     listed: tuple[str, ...]
     num_states: Any
-    """An integer, or infinity where a continuous layer has no closed form."""
+    """The number of listed states, or infinity where a continuous layer has no closed form."""
 
     @property
     def is_feasible(self) -> bool:
@@ -68,7 +68,7 @@ def plan(target: Target) -> Plan:
 
 
 def _has_no_integral(target: Target, coupling: Coupling) -> bool:
-    """Whether it joins two continuous layers in a way that no list of spikes leaves Gaussian."""
+    """Whether `coupling` joins continuous layers in a way that no list of spikes makes Gaussian."""
     ends = target[coupling.left], target[coupling.right]
     if any(x.family.is_discrete for x in ends) or Statistic.SPIKE in coupling.statistics:
         return False
@@ -76,12 +76,12 @@ def _has_no_integral(target: Target, coupling: Coupling) -> bool:
 
 
 def cost(target: Target) -> int:
-    """Roughly, the unit evaluations in an exact sum over one copy."""
+    """The rough number of unit evaluations in an exact sum over one copy."""
     return plan(target).num_states * _width(target)
 
 
 def _width(target: Target) -> int:
-    """The values that one state of one copy takes up."""
+    """The number of values that one state of one copy takes up."""
     return max(target.size + sum(x.bias.shape[-1] for x in target.links if x.value is not None), 1)
 
 
@@ -157,7 +157,10 @@ def _closed_form(target: Target) -> Array:
 
 
 def _with_spikes(target: Target, layer: Layer, spikes: Array) -> Target:
-    """Given its spikes, a spike-and-slab layer is a Normal one with some units clamped at 0."""
+    """Condition `target` on the spikes of a spike-and-slab layer.
+
+    The layer becomes a Normal one with some units clamped at 0.
+    """
     is_off = spikes == 0
     slabs = replace(
         layer,

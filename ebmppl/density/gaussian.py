@@ -13,12 +13,15 @@ from ebmppl.density.terms import Layer
 
 
 class Joint(NamedTuple):
-    """The distribution of some layers, side by side. Clamped units are in it, with no variance."""
+    """The joint Normal distribution of some layers, whose units lie side by side.
+
+    Clamped units are in it, with no variance.
+    """
 
     layers: tuple[Layer, ...]
     mean: Array
     root: Array
-    """Lower triangular, with root' · root the covariance of the free units."""
+    """A lower triangular matrix, such that root' · root is the covariance of the free units."""
 
     @property
     def log_volume(self) -> Array:
@@ -31,6 +34,7 @@ class Joint(NamedTuple):
         return xp.log(xp.linalg.diagonal(self.root)).sum(-1) + HALF_LOG_TWO_PI * total(counts)
 
     def split(self, x: Array) -> Values:
+        """Split a joint vector into each layer's values, with the clamped units put back."""
         ends = np.cumsum([layer.size for layer in self.layers])
         pairs = zip(self.layers, ends, strict=True)
         return {layer.name: layer.pinned(x[..., end - layer.size : end]) for layer, end in pairs}
@@ -41,7 +45,7 @@ class Joint(NamedTuple):
 
 
 def times(x: Array, matrix: Array) -> Array:
-    """x @ matrix, where the matrix may have batch axes of its own."""
+    """Return x @ matrix, where the matrix may have batch axes of its own."""
     if matrix.ndim == 2:
         return x @ matrix
     return backend(x).xp.einsum("...i,...ij->...j", x, matrix)  # which doesn't copy a shared one
@@ -81,7 +85,10 @@ def is_definite(target: Target, layers: tuple[Layer, ...]) -> Array:
 
 
 def joint(target: Target, layers: tuple[Layer, ...]) -> Joint:
-    """For Normal `layers` whose only neighbours are each other, under Normal links."""
+    """The joint distribution of Normal `layers`.
+
+    Their only neighbours must be each other, and every link must be Normal.
+    """
     clamped = {x.name: x.value for x in layers if x.value is not None}
     linears = {x.name: target.with_fields(x, clamped).natural.linear for x in layers}
     for link in target.links:
@@ -97,19 +104,23 @@ def joint(target: Target, layers: tuple[Layer, ...]) -> Joint:
 
 
 def _precision(target: Target, layers: tuple[Layer, ...]) -> Array:
-    """A clamped unit gets a row and column of the identity, so that the shape stays fixed."""
+    """The joint precision matrix of `layers`.
+
+    A clamped unit gets a row and column of the identity, so that the shape stays fixed.
+    """
     rows = [_joined(target, [_block(target, a, b) for b in layers], -1, 2) for a in layers]
     return _joined(target, rows, -2, 2)
 
 
 def _free(target: Target, layer: Layer) -> Array:
-    """1 for each free unit and 0 for each clamped one."""
+    """A mask that is 1 for each free unit and 0 for each clamped one."""
     return target.ops.asarray(
         np.ones(layer.size) if layer.mask is None else ~layer.mask, target.offset
     )
 
 
 def _block(target: Target, a: Layer, b: Layer) -> Array:
+    """The block of the joint precision matrix with the rows of `a` and the columns of `b`."""
     ops = target.ops
     block = ops.asarray(np.zeros((a.size, b.size)), target.offset)
     for coupling in target.couplings:

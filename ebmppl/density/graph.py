@@ -27,7 +27,7 @@ def summable(target: Target) -> tuple[str, ...]:
 
 
 def heaviest_independent_set(target: Target, weights: Mapping[str, float]) -> tuple[str, ...]:
-    """Of the layers in `weights`, the mutually uncoupled ones with the greatest total weight.
+    """The mutually uncoupled layers with the greatest total weight, among those in `weights`.
 
     Only those are chosen that can be summed out in closed form once all the others are fixed.
     """

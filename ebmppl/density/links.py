@@ -11,7 +11,7 @@ from ebmppl.density.operators import Operator, Stencil
 
 
 def linear_predictor(codes: Array, weight: Array, bias: Array, pattern: Operator | None) -> Array:
-    """codes @ weight + bias, where the weight may have structure, or batch axes of its own."""
+    """Return codes @ weight + bias, where the weight may have structure, or its own batch axes."""
     if pattern is not None:
         return pattern.times(weight, codes) + bias
     return (codes @ weight if weight.ndim == 2 else (codes[..., None] * weight).sum(-2)) + bias
@@ -20,10 +20,10 @@ def linear_predictor(codes: Array, weight: Array, bias: Array, pattern: Operator
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Link:
-    """The term strength · log p(child | drive), where drive = parent @ weight + bias.
+    """The term strength · log p(child | η), with the linear predictor η = parent @ weight + bias.
 
-    The child is Normal(drive, scale), or Bernoulli with those logits if there is no scale. A row
-    of `weight` is an atom. Once the child is fixed it is no layer, and `value` holds it.
+    The child is Normal(η, scale), or Bernoulli with the logits η if there is no scale. A row of
+    `weight` is an atom. Once the child is fixed it is no layer, and `value` holds it.
     """
 
     parent: str = field(metadata={"static": True})
@@ -34,9 +34,9 @@ class Link:
     value: Array | None = None
     strength: Array | None = None
     pattern: Stencil | None = field(default=None, metadata={"static": True})
-    """For a convolution, whose atoms are its filters."""
+    """The structure of the weight if it is a convolution, whose atoms are its filters."""
     known: Array | None = None
-    """If `value` has gaps, which of its units are there. The others are summed out."""
+    """A mask of the known entries of `value`, if it has missing ones, which are summed out."""
 
     @property
     def matrix(self) -> Array:
@@ -48,21 +48,23 @@ class Link:
 
     @property
     def precision(self) -> Array:
-        """For each unit of the child, the greatest curvature of the term in its drive."""
+        """The term's greatest curvature in the linear predictor of each unit of the child."""
         unit = 0.25 + 0 * self.bias if self.scale is None else self.scale**-2
         return self.scaled(unit)
 
     def scaled(self, per_unit: Array) -> Array:
+        """Multiply each child unit's value by the strength, or by 0 if the unit is missing."""
         per_unit = per_unit if self.known is None else self.known * per_unit
         return per_unit if self.strength is None else self.strength[..., None] * per_unit
 
     def predictor(self, parent: Array) -> Array:
+        """The linear predictor of each unit of the child."""
         if self.pattern is None:
             return backend(parent).affine(parent, self.weight, self.bias)
         return self._times(self.weight, parent) + self.bias
 
     def pulled_back(self, per_unit: Array) -> Array:
-        """From the child's units to the parent's, through the transposed weight."""
+        """Map values from the child's units to the parent's, through the transposed weight."""
         return self._times(self.weight, per_unit, transposed=True)
 
     def curvature(self, precision: Array) -> Array:
@@ -70,15 +72,16 @@ class Link:
         return self._times(self.weight * self.weight, precision, transposed=True)
 
     def predictor_variance(self, variance: Array) -> Array:
-        """That of each unit's drive, when the parent's units vary independently."""
+        """The variance of each linear predictor, when the parent's units vary independently."""
         return self._times(self.weight * self.weight, variance)
 
     def gram(self) -> Array:
+        """The matrix weight · diag(precision) · weight'."""
         matrix = self.matrix
         return (matrix * self.precision[..., None, :]) @ matrix.mT
 
     def for_units(self, per_atom: Array) -> Array:
-        """Repeat each filter's figure wherever that filter is placed."""
+        """Repeat each filter's value wherever that filter is placed."""
         if self.pattern is None:
             return per_atom
         return backend(per_atom).xp.repeat(per_atom, self.pattern.shape[0] // len(self.weight))
@@ -89,7 +92,7 @@ class Link:
         return self.pattern.times(weight, x, transposed)
 
     def log_prob(self, predictor: Array, x: Array) -> Array:
-        """The term, for the child's value `x`."""
+        """The link's term for the child's value `x`, given its linear predictor."""
         ops = backend(predictor)
         if self.scale is None:
             units = x * predictor - ops.softplus(predictor)

@@ -12,13 +12,13 @@ from ebmppl.arrays import Array, Shape, backend
 
 
 class Operator(ABC):
-    """How an array of weights makes up a matrix. Equal operators share compiled code."""
+    """A way to make up a matrix from an array of weights. Equal operators share compiled code."""
 
     shape: tuple[int, int]
 
     @abstractmethod
     def times(self, weights: Array, x: Array, transposed: bool = False) -> Array:
-        """x @ matrix, or x @ matrix.T."""
+        """Return x @ matrix, or x @ matrix.T."""
 
     def dense(self, weights: Array) -> Array:
         """The matrix written out."""
@@ -70,7 +70,10 @@ class Stencil(Operator):
 
 @dataclass(frozen=True)
 class Reordered(Operator):
-    """`inner`, whose i-th row is for the unit `left[i]`, and its j-th column for `right[j]`."""
+    """An operator with its rows and columns permuted.
+
+    The i-th row of `inner` is for the unit `left[i]`, and its j-th column for `right[j]`.
+    """
 
     inner: Operator
     left: tuple[int, ...]

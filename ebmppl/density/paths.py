@@ -15,7 +15,7 @@ from ebmppl.density.target import Target, Values
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Geometric:
-    """The densities reference^(1 − β) · target^β. The reference is normalized."""
+    """The path of densities reference^(1 − β) · target^β. The reference is normalized."""
 
     reference: Target
     target: Target
@@ -24,7 +24,10 @@ class Geometric:
         return between(self.reference, self.target, beta)
 
     def given(self, values: Values, *betas: Array) -> list[Target]:
-        """Fixing layers commutes with moving along it, so one set of matmuls serves every β."""
+        """The path's target at each of the `betas`, with some layers fixed at `values`.
+
+        Fixing layers commutes with moving along the path, so one set of matmuls serves every β.
+        """
         ends = self.reference.given(values), self.target.given(values)
         return [between(*ends, beta) for beta in betas]
 
@@ -32,22 +35,28 @@ class Geometric:
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Polyline:
-    """A model at several values of its params, evenly spaced in β and joined by straight lines."""
+    """A path of straight lines through a model at several values of its params.
+
+    Those nodes are evenly spaced in β.
+    """
 
     reference: Target
     target: Target
     nodes: Target
-    """No density itself: each of its arrays has a leading axis of nodes."""
+    """The nodes' targets, stacked on a leading axis of each array. It is no density itself."""
 
     @classmethod
     def through(cls, targets: Sequence[Target]) -> Polyline:
-        """From the first one's own independent units, through each in turn."""
+        """The path from the first target's own independent units through each target in turn."""
         reference = own_reference(targets[0])
         return cls.joining(reference, [(targets[0], 0.0), *((x, 1.0) for x in targets)])
 
     @classmethod
     def joining(cls, reference: Target, points: Sequence[tuple[Target, Array]]) -> Polyline:
-        """Each point is a target, and how far towards it from the reference the node lies."""
+        """The path that joins `points`.
+
+        Each point is a target, and how far towards it from the reference the node lies.
+        """
         nodes = [_node(reference, *point) for point in points]
         return cls(reference, points[-1][0], tree_map(lambda *x: reference.ops.xp.stack(x), *nodes))
 
@@ -63,7 +72,7 @@ class Polyline:
         return tree_map(blend, self.nodes)
 
     def at_or_end(self, beta: Array, end: Target) -> Target:
-        """`at`, but with `end` in place of the last node, which may have gone stale."""
+        """The target at `beta`, with `end` in place of the last node, which may have gone stale."""
         where, last = backend(beta).xp.where, _node(self.reference, end, 1.0)
         return tree_map(lambda new, old: where(beta == 1, new, old), last, self.at(beta))
 
@@ -75,7 +84,10 @@ TemperingPath: TypeAlias = Geometric | Polyline
 
 
 def _node(reference: Target, target: Target, beta: Array) -> Target:
-    """All of a model's nodes have one structure, so that their arrays can be stacked."""
+    """The node that lies `beta` of the way from `reference` to `target`.
+
+    All of a model's nodes have one structure, so that their arrays can be stacked.
+    """
     node = between(reference, target, target.ops.asarray(beta, target.offset))
     rest = None if node.remainder is None else replace(node.remainder, guesses={})
     return replace(node, remainder=rest)

@@ -14,28 +14,30 @@ from ebmppl.arrays import Array, Key, Shape, array_tree, backend
 
 
 class Prior(ABC):
+    """A normalized sparse prior on the units of a layer."""
+
     scale: Array
     is_sharp: ClassVar[bool] = True
-    """Whether it has a kink, at which a mode has exact zeros. Such a prior is log-concave."""
+    """Whether the prior has a kink, at which a mode has exact zeros. If so, it is log-concave."""
     is_nonnegative: ClassVar[bool] = False
 
     @abstractmethod
     def log_prob(self, x: Array) -> Array:
-        """Summed over the units."""
+        """The log density at `x`, summed over the units."""
 
     @abstractmethod
     def sample(self, key: Key, shape: Shape) -> Array: ...
 
     def shrunk(self, x: Array, step: Array) -> Array:
-        """For a sharp prior, the z that minimizes |z − x|² / (2 · step) − log p(z)."""
+        """The z that minimizes |z − x|² / (2 · step) − log p(z), if the prior is sharp."""
         return x
 
     def inside(self, x: Array) -> Array:
-        """The nearest point of the support."""
+        """The point of the support that is nearest to `x`."""
         return x
 
     def shared_in_groups(self, x: Array) -> Array:
-        """A figure for each unit, averaged over the units that shrink together."""
+        """Average each unit's value over the units that shrink together."""
         return x
 
 
@@ -53,21 +55,22 @@ class ScaleMixture(Prior):
 
     @property
     def base_precision(self) -> Array:
-        """That of the Normal which, with no data, makes the bound tightest."""
+        """The precision of the Normal which, with no data, makes the bound tightest."""
         return self.scale**-2
 
     @abstractmethod
-    def log_prob_at(self, squares: Array) -> Array: ...
+    def log_prob_at(self, squares: Array) -> Array:
+        """The log density as a function of the squares (x − loc)², summed over the units."""
 
     @abstractmethod
     def precision_at(self, squares: Array) -> Array:
-        """That of the Normal whose log density touches this one's from below there."""
+        """The precision of the Normal whose log density is a lower bound, tight at `squares`."""
 
 
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Laplace(ScaleMixture):
-    """exp(−|x − loc| / scale), where |·| is the length of a group of consecutive units."""
+    """The prior exp(−|x − loc| / scale), with |·| the length of a group of consecutive units."""
 
     loc: Array
     scale: Array
@@ -95,7 +98,7 @@ class Laplace(ScaleMixture):
         return 1 / (self.scale * self._lengths(squares))
 
     def sample(self, key: Key, shape: Shape) -> Array:
-        """A uniform direction, and a length that is a sum of `group_size` exponentials."""
+        """Draw a uniform direction, and a length that is a sum of `group_size` exponentials."""
         ops = backend(key)
         direction_key, length_key = ops.split(key)
         direction = ops.normal(direction_key, shape, self.scale)
@@ -104,13 +107,13 @@ class Laplace(ScaleMixture):
         return self.loc + self.scale * length * direction / self._lengths(direction**2)
 
     def shrunk(self, x: Array, step: Array) -> Array:
-        ops, gap, width = backend(x), x - self.loc, step / self.scale
+        ops, offset, width = backend(x), x - self.loc, step / self.scale
         if self.group_size == 1:
-            return self.loc + ops.soft_threshold(gap, width)
-        return self.loc + gap * ops.xp.clip(1 - width / self._lengths(gap * gap), min=0.0)
+            return self.loc + ops.soft_threshold(offset, width)
+        return self.loc + offset * ops.xp.clip(1 - width / self._lengths(offset * offset), min=0.0)
 
     def _lengths(self, squares: Array) -> Array:
-        """For each unit, its group's. The floor keeps the gradient at 0 finite."""
+        """The length of each unit's group. The floor keeps the gradient at 0 finite."""
         xp = backend(squares).xp
         return xp.sqrt(xp.clip(self.group_size * self.shared_in_groups(squares), min=1e-24))
 
@@ -124,6 +127,8 @@ class Laplace(ScaleMixture):
 @array_tree
 @dataclass(frozen=True, eq=False)
 class StudentT(ScaleMixture):
+    """Student's t prior, with `df` degrees of freedom."""
+
     loc: Array
     scale: Array
     df: Array
@@ -138,7 +143,7 @@ class StudentT(ScaleMixture):
         return (self.df + 1) / (self.df * self.scale**2 + squares)
 
     def sample(self, key: Key, shape: Shape) -> Array:
-        """Bailey's (1994) polar method."""
+        """Draw by Bailey's (1994) polar method."""
         ops = backend(key)
         radial, angular = (ops.uniform(k, shape, self.scale) for k in ops.split(key))
         radius = ops.xp.sqrt(self.df * ops.xp.expm1(-2 / self.df * ops.xp.log(radial)))
@@ -148,6 +153,8 @@ class StudentT(ScaleMixture):
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Exponential(Prior):
+    """The prior exp(−x / scale) on nonnegative codes."""
+
     scale: Array
 
     is_nonnegative = True

@@ -1,4 +1,4 @@
-"""Whether a target's total mass is finite.
+"""A test of whether a target's total mass is finite.
 
 For Normal layers joined by their values the test is exact. Where other units move a precision or a
 rate, it takes the worst that they could do, so it may refuse a proper model but passes no other.
@@ -37,6 +37,7 @@ def at_risk(target: Target) -> tuple[Layer, ...]:
 
 
 def is_proper(target: Target) -> Array | bool:
+    """Whether the layers `at_risk` have a finite mass, whatever their neighbours do."""
     layers = [_shielded(target, _at_its_worst(target, x)) for x in at_risk(target)]
     tests = [(x.natural.linear < 0).all() for x in layers if x.family.has_bounded_field]
     if normals := tuple(x for x in layers if x.family.has_precision):
@@ -56,6 +57,7 @@ def _movers(target: Target, layer: Layer) -> list[Coupling]:
 
 
 def _at_its_worst(target: Target, layer: Layer) -> Layer:
+    """The layer under the greatest field that each coupling can put on its rate or precision."""
     for coupling in _movers(target, layer):
         field = _greatest_field(target, coupling, target[coupling.other(layer.name)])
         layer = layer.plus(coupling.statistic(layer.name).increment(coupling.scaled(field)))
@@ -63,7 +65,7 @@ def _at_its_worst(target: Target, layer: Layer) -> Layer:
 
 
 def _greatest_field(target: Target, coupling: Coupling, source: Layer) -> Array:
-    """For each unit at the other end, over all the values of `source`."""
+    """The greatest field on each unit at the other end, over all the values of `source`."""
     xp, statistic = target.ops.xp, coupling.statistic(source.name)
     groups = source.family.grouped(coupling.matrix_from(source.name).mT)
     if statistic is Statistic.SPIKE:
@@ -95,7 +97,7 @@ def _shielded(target: Target, layer: Layer) -> Layer:
         return layer
 
     def summed(couplings: list[Coupling]) -> Array:
-        """Shaped (..., the neighbour's units, pools, slabs)."""
+        """The sum of the couplings' matrices, shaped (..., the neighbour's units, pools, slabs)."""
         each = [
             (1 if c.strength is None else c.strength[..., None, None])
             * c.matrix_from(c.other(name))

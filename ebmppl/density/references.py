@@ -34,12 +34,13 @@ def broadened(layer: Layer, scale: float) -> Layer:
 
 
 def _blanked(layer: Layer) -> Layer:
+    """The layer with natural parameters of 0, which leaves its prior as its only term."""
     like = layer.natural.linear
     return layer.with_natural(layer.family.blank(backend(like).asarray(np.zeros(layer.size), like)))
 
 
 def own_reference(target: Target) -> Target:
-    """Each layer's own distribution, made proper. For a directed model that is the prior."""
+    """A reference of each layer's own distribution, made proper: a directed model's prior."""
     return _normalized([made_proper(layer, _HOT_SCALE) for layer in target.layers])
 
 
@@ -54,7 +55,7 @@ def broad_reference(target: Target, chosen: Mapping[str, Natural]) -> Target:
 
 
 def hot_naturals(target: Target, visible: Values) -> dict[str, Natural]:
-    """Where a broad reference should put continuous layers, from the data and the priors.
+    """The natural parameters of a broad reference's continuous layers, from the data and priors.
 
     Discrete layers stay uniform even in training. A reference that matched the data would seldom
     find the modes that a model grows far from them, which are the ones that it must unlearn.
@@ -83,4 +84,5 @@ def matched_reference(target: Target, moments: Mapping[str, Moments]) -> Target:
 
 
 def _normalized(layers: list[Layer]) -> Target:
+    """The target of these independent layers, with the offset that makes its mass 1."""
     return Target(tuple(layers), (), -total(layer.log_normalizer() for layer in layers))

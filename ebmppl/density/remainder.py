@@ -21,7 +21,7 @@ class Terms(NamedTuple):
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Remainder:
-    """strength · function(inputs, the values of `sites`, and of any fixed children).
+    """The term strength · function(inputs, the values of `sites`, and of any fixed children).
 
     The layers in `sites` are not conjugate. Given them, the remainder is a field on the layers in
     `children`, which stay conjugate unless they are among the sites too.
@@ -31,14 +31,14 @@ class Remainder:
     sites: tuple[str, ...] = field(metadata={"static": True})
     children: tuple[str, ...] = field(metadata={"static": True})
     coupled: tuple[str, ...] = field(metadata={"static": True})
-    """Those of the children that keep their own distribution, and only get a coupling's field."""
+    """The children that keep their own distribution, and only get a coupling's field."""
     rows: Shape = field(metadata={"static": True})
     """The batch axes along which the function itself differs."""
     inputs: Any
     """The model's params and arguments."""
     fixed: dict[str, Array]
     guesses: dict[str, Natural]
-    """Roughly where continuous sites lie, for starts and for the hot end of a ladder."""
+    """Rough natural parameters of continuous sites, for starts and for the hot end of a ladder."""
     strength: Array | None = None
 
     @property
@@ -46,11 +46,12 @@ class Remainder:
         return tuple(name for name in self.sites if name not in self.fixed)
 
     def given(self, values: Mapping[str, Array]) -> Remainder:
+        """The remainder with those of its sites and children that are in `values` fixed."""
         known = {name: values[name] for name in (*self.sites, *self.children) if name in values}
         return replace(self, fixed=self.fixed | known)
 
     def terms(self) -> Terms:
-        """Once every site is fixed: the offset, and the fields on the children that are free."""
+        """The offset, and the fields on the children that are free. Every site must be fixed."""
         offset, increments = self.function(self.inputs, self.fixed)
         if (strength := self.strength) is None:
             return Terms(offset, increments)

@@ -42,13 +42,13 @@ def normal_form(layer: Layer, terms: Sequence[Coupling]) -> tuple[Layer, list[Co
 
 
 def symmetrized(layer: Layer, matrix: Array) -> Array:
-    """W + W', without the entries inside a group."""
+    """The matrix W + W', without the entries inside a group."""
     groups = np.arange(layer.size) // layer.family.group_size
     return (matrix + matrix.mT) * backend(matrix).asarray(groups[:, None] != groups, matrix)
 
 
 def sparsified(target: Target) -> Target:
-    """The same density, with each self-coupling matrix that is mostly zeros as an edge list.
+    """Rewrite each self-coupling matrix that is mostly zeros as an edge list of the same density.
 
     It is for weights that stay as they are: training would move the zeros too.
     """
@@ -68,6 +68,7 @@ def sparsified(target: Target) -> Target:
 
 
 def _merged(layer: Layer, terms: Sequence[Coupling]) -> Coupling:
+    """Add several couplings of a layer to itself into one."""
     if any(term.strength is not None and term.strength.ndim for term in terms):
         raise ValueError(
             f"Site {layer.name!r} has several couplings to itself, under a scale or mask that "

@@ -1,4 +1,4 @@
-"""Changes to a target's biases and weights, for the samplers that push them about."""
+"""Changes to a target's biases and weights, for the kernels that push them about."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ebmppl.density.terms import Coupling
 
 
 class Shift(NamedTuple):
-    """A figure for each unit and for each coupled pair: a change in weight, or a moment.
+    """A value for each unit and for each coupled pair: a change in weight, or a moment.
 
     Where each chain has its own, the target's values need an axis of rows after the chains' axes.
     """
@@ -34,6 +34,8 @@ class Shift(NamedTuple):
         return cls(units, tuple(zeros(*coupling.weight.shape) for coupling in target.couplings))
 
     def applied_to(self, target: Target) -> Target:
+        """Add the shift to the biases and weights of `target`."""
+
         def moved(coupling: Coupling, change: Array) -> Coupling:
             if coupling.is_self and coupling.pattern is None:
                 change = symmetrized(target[coupling.left], change)
@@ -44,7 +46,7 @@ class Shift(NamedTuple):
         return replace(target, layers=layers, couplings=couplings)
 
     def centered(self, target: Target, means: Values) -> Shift:
-        """The same changes in weight, made to act on units with their `means` taken off."""
+        """A shift with these changes in weight, made to act on units less their `means`."""
         units = dict(self.units)
         for coupling in self.applied_to(_without_weights(target)).couplings:
             for name in dict.fromkeys((coupling.left, coupling.right)):
@@ -57,6 +59,7 @@ class Shift(NamedTuple):
         return target.ops.grad(lambda shift: score(shift.applied_to(target)), self)
 
     def pushed(self, direction: Shift, step_size: float, decay: float = 1.0) -> Shift:
+        """Return decay · self + step_size · direction."""
         return tree_map(lambda old, push: decay * old + step_size * push, self, direction)
 
     def dot(self, other: Shift) -> Array:
@@ -70,7 +73,7 @@ class Shift(NamedTuple):
 
 
 def why_unsupported(target: Target) -> str | None:
-    """Why a sampler may not push these weights about, if it may not."""
+    """The reason why a kernel may not push this target's weights about, or None if it may."""
     if target.has_movable_scales:
         return "pushes weights about freely, which could turn a precision or a rate negative."
     return None

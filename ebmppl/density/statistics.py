@@ -1,4 +1,4 @@
-"""What a coupling takes of a layer, unit by unit."""
+"""The statistics of a layer's units on which a coupling can act."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from ebmppl.arrays import Array, backend
 
 
 class Statistic(Enum):
+    """A function of each unit that a coupling can take: x, x², or whether x ≠ 0."""
+
     VALUE = "value"
     SQUARE = "square"
     SPIKE = "spike"

@@ -28,7 +28,7 @@ class Target:
 
     The leading axes of its arrays broadcast against each other. Each position along them is an
     independent copy of the model: a row of data, say. An array that is the same for every row has
-    no such axis. Layers are held in declaration order, in a tuple, because JAX sorts a dict.
+    no such axis. Layers are held in the model's order, in a tuple, because JAX sorts a dict.
     """
 
     layers: tuple[Layer, ...]
@@ -74,6 +74,7 @@ class Target:
 
     @property
     def needs_hmc(self) -> bool:
+        """Whether any continuous layer has no exact conditional."""
         return any(not self[name].family.is_discrete for name in self.non_conjugate)
 
     @property
@@ -83,7 +84,7 @@ class Target:
         return has_rates or not all(coupling.is_bilinear for coupling in self.couplings)
 
     def _is_awkward(self, layer: Layer) -> bool:
-        """Whether its prior or its children leave a layer with no exact conditional."""
+        """Whether a layer's prior or its children leave it with no exact conditional."""
         family, links = layer.family, self.links_from(layer.name)
         if layer.prior is not None or (links and self.self_coupling(layer.name) is not None):
             return True
@@ -101,19 +102,20 @@ class Target:
         return next((c for c in self.couplings if c.is_self and c.left == name), None)
 
     def neighbours(self, name: str) -> set[str]:
+        """The free layers that a coupling or a link joins to the layer `name`."""
         ends = [(c.left, c.right) for c in self.couplings]
         ends += [(link.parent, link.child) for link in self.links if link.value is None]
         return {b for pair in ends for a, b in (pair, pair[::-1]) if a == name}
 
     def with_fields(self, layer: Layer, values: Mapping[str, Array]) -> Layer:
-        """`layer` under the field of those of its neighbours that are in `values`."""
+        """Add to `layer` the fields of those of its neighbours that are in `values`."""
         for coupling in self.couplings:
             if coupling.touches(layer.name) and (other := coupling.other(layer.name)) in values:
                 layer = coupling.applied_to(layer, values[other])
         return layer
 
     def conditional(self, name: str, values: Mapping[str, Array]) -> Layer:
-        """A layer under the other layers in `values`. The links to its children are left out."""
+        """The layer `name` given the others in `values`, without the links to its children."""
         others = {other: x for other, x in values.items() if other != name}
         layer = self.with_fields(self[name], others)
         if (link := self.link_to(name)) is not None and link.parent in others:
@@ -191,14 +193,14 @@ class Target:
         return self.given(values).offset
 
     def sample(self, key: Key, batch_shape: Shape) -> Values:
-        """An exact draw, from a target that has nothing but its layers' own terms."""
+        """Draw exactly from a target that has nothing but its layers' own terms."""
         assert not self.couplings + self.links
         assert self.remainder is None
         keys = self.ops.split(key, len(self.layers))
         return {x.name: x.sample(k, batch_shape) for x, k in zip(self.layers, keys, strict=True)}
 
     def rows(self, chosen: slice | Array) -> Target:
-        """Some of the copies, of a target that has one batch axis and no remainder."""
+        """Select some of the copies of a target that has one batch axis and no remainder."""
 
         def take(core_ndim: int, tree: T) -> T:
             return tree_map(lambda x: x[chosen] if x.ndim > core_ndim and len(x) > 1 else x, tree)
@@ -215,11 +217,11 @@ class Target:
         return Target(take(1, self.layers), couplings, take(0, self.offset), None, links)
 
     def broadcast(self, rows: Shape) -> Target:
-        """With a row axis, even where no term has one."""
+        """Give the target a row axis, even where no term has one."""
         return replace(self, offset=self.ops.xp.broadcast_to(self.offset, rows))
 
     def for_many_sweeps(self) -> Target:
-        """The same target, ready for the many products that sampling takes with its weights."""
+        """Ready the target for the many products that sampling takes with its weights."""
 
         def readied(c: Coupling) -> Coupling:
             shortcut = self.ops.flip_products(c.weight) if c.pattern is None else None
@@ -228,12 +230,13 @@ class Target:
         return replace(self, couplings=tuple(map(readied, self.couplings)))
 
     def with_layers(self, layers: Iterable[Layer]) -> Target:
-        """The same target, with these layers in place of their namesakes."""
+        """A copy of the target with these layers in place of their namesakes."""
         new = {layer.name: layer for layer in layers}
         return replace(self, layers=tuple(new.get(layer.name, layer) for layer in self.layers))
 
 
 def _observed(link: Link, values: Mapping[str, Array]) -> Link:
+    """The link with its child fixed, if that is still free and has a value in `values`."""
     is_new = link.value is None and link.child in values
     return replace(link, value=values[link.child]) if is_new else link
 

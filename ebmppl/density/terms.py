@@ -30,8 +30,11 @@ class Layer:
     value: Array | None = None
     mask: Array | None = None
     prior: Prior | None = None
-    """A further term. Only if the natural parameters are 0 is it the layer's distribution, which
-    `sample` and `log_normalizer` take it for."""
+    """A sparse prior, as a further term.
+
+    It is the layer's distribution only if the natural parameters are 0, as `sample` and
+    `log_normalizer` assume.
+    """
     is_bare: bool = field(default=False, metadata={"static": True})
     """Whether the natural parameters are known to be 0. Any change to them clears it."""
 
@@ -56,7 +59,7 @@ class Layer:
         return x.reshape((*x.shape[:-1], *self.shape))
 
     def part(self, select: Callable[[Array], Array]) -> Layer:
-        """The whole groups that `select` takes from the last axis."""
+        """A layer of the whole groups that `select` takes from the last axis."""
         natural, value, mask = tree_map(select, (self.natural, self.value, self.mask))
         return Layer(self.name, self.family, (natural.linear.shape[-1],), natural, value, mask)
 
@@ -70,18 +73,18 @@ class Layer:
         return self.with_natural(self.natural._replace(linear=linear))
 
     def shifted(self, field: Array) -> Layer:
-        """The same layer under an extra field."""
+        """A copy of the layer under an extra field."""
         return self.with_linear(self.natural.linear + field)
 
     def clamped(self, value: Array, mask: Array) -> Layer:
-        """The same layer, with the units under `mask` held at `value` too."""
+        """A copy of the layer with the units under `mask` held at `value` too."""
         where = backend(mask).xp.where
         if self.mask is None:
             return replace(self, value=where(mask, value, 0.0), mask=mask)
         return replace(self, value=where(mask, value, self.value), mask=mask | self.mask)
 
     def pinned(self, x: Array) -> Array:
-        """`x` with the clamped units of a partly clamped layer put back."""
+        """Put the clamped units of a partly clamped layer back into `x`."""
         return x if self.mask is None else backend(x).xp.where(self.mask, self.value, x)
 
     def sample(self, key: Key, batch_shape: Shape) -> Array:
@@ -144,6 +147,7 @@ class Coupling:
         return self.statistics == VALUES
 
     def statistic(self, name: str) -> Statistic:
+        """The statistic that the coupling takes of the layer `name`."""
         return self.statistics[name != self.left]
 
     def touches(self, name: str) -> bool:
@@ -171,6 +175,7 @@ class Coupling:
         return self.scaled(product)
 
     def self_score(self, x: Array) -> Array:
+        """The term of a layer's coupling to itself, at the value `x`."""
         if self.pattern is None:
             return 0.5 * (self.field_from(self.left, x) * x).sum(-1)
         return (self.scaled(self.pattern.times(self.weight, x)) * x).sum(-1)
@@ -179,7 +184,7 @@ class Coupling:
         return field if self.strength is None else self.strength[..., None] * field
 
     def applied_to(self, layer: Layer, x: Array) -> Layer:
-        """`layer` under the field of the other end, which has the value `x`."""
+        """Add to `layer` the field of the other end, which has the value `x`."""
         other = self.other(layer.name)
         is_plain = self.strength is None and self.pattern is None and self.shortcut is None
         if not (is_plain and self.is_bilinear):

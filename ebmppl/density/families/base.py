@@ -1,4 +1,4 @@
-"""What every unit family is.
+"""The interface that every unit family implements.
 
 A family has the density h(x) · exp(η · T(x)) for a base measure h, statistics T and natural
 parameters η. The first statistic is x itself, and a coupling adds its field to that one's
@@ -49,7 +49,7 @@ class Moments(NamedTuple):
 
 
 class Family(ABC):
-    """A family says how the units of a layer are distributed. Instances are frozen dataclasses."""
+    """The form of the distribution of a layer's units. Instances are frozen dataclasses."""
 
     # How a model declares it.
 
@@ -59,7 +59,7 @@ class Family(ABC):
     needs_coupling: ClassVar[bool] = False
     """Whether a site is held as this family only if `couple` takes it, and else unconstrained."""
     has_integer_draws: ClassVar[bool] = False
-    """Whether NumPyro's own draws of it are integers, which a model may then use as indices."""
+    """Whether NumPyro draws these units as integers, which a model may then use as indices."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -67,7 +67,7 @@ class Family(ABC):
 
     @classmethod
     def of(cls, distribution: Any) -> Self | None:
-        """The family of one of its `distributions`, or None if that one's settings rule it out."""
+        """The family that `distribution` declares, or None if its settings rule that out."""
         return cls()
 
     @property
@@ -99,7 +99,7 @@ class Family(ABC):
 
     @property
     def states(self) -> np.ndarray | None:
-        """Every state of one group, shaped (states, group_size); None if it is continuous."""
+        """Every state of one group, shaped (states, group_size); None for continuous units."""
         return None
 
     @property
@@ -138,13 +138,13 @@ class Family(ABC):
         return self.contains(x if self.event_dim else x[..., None]).all(-1)
 
     def advice(self, values: np.ndarray) -> str:
-        """What a person should do about data that lie outside the support."""
+        """Advice for an error message about data that lie outside the support."""
         return "Recode the data, or declare the layer with another distribution."
 
     # Its density.
 
     statistics: ClassVar[tuple[Statistic, ...]] = (Statistic.VALUE,)
-    """What a coupling may take of these units, and leave them in the family."""
+    """The statistics that a coupling may take of these units, and leave them in the family."""
     has_bounded_field: ClassVar[bool] = False
     """Whether the units have a finite mass only while their linear parameter is below 0."""
 
@@ -154,10 +154,10 @@ class Family(ABC):
 
     @abstractmethod
     def tilt(self, natural: Natural, x: Array) -> Array:
-        """η · T(x) for each unit."""
+        """The term η · T(x) of each unit."""
 
     def log_base_measure(self, x: Array) -> Array | None:
-        """log h(x) for each unit, or None where h is 1. Tempering leaves this term whole."""
+        """The term log h(x) of each unit, or None where h is 1. Tempering leaves it whole."""
         return None
 
     def unit_scores(self, natural: Natural, x: Array) -> Array:
@@ -166,7 +166,7 @@ class Family(ABC):
         return tilt if base is None else tilt + base
 
     def total_tilt(self, natural: Natural, x: Array) -> Array:
-        """`tilt`, summed over the units."""
+        """The term η · T(x), summed over the units."""
         return self.tilt(natural, x).sum(-1)
 
     @abstractmethod
@@ -200,7 +200,7 @@ class Family(ABC):
     absorbs_squares: ClassVar[bool] = False
     """Whether a term in x² leaves the units in the family. If so, `quadratic` says how."""
     constant_square: ClassVar[float] = 0.0
-    """x², where that is the same in every state, and else 0."""
+    """The value of x², where that is the same in every state, and else 0."""
 
     def quadratic(self, linear: Array, curvature: Array) -> Increment:
         """The term linear·x − curvature·x²/2 of each unit, less any `constant_square`."""
@@ -215,7 +215,7 @@ class Family(ABC):
 
     @abstractmethod
     def proper(self, natural: Natural, scale: float) -> Natural:
-        """The same parameters, but with about this scale for any unit that has no finite mass."""
+        """The natural parameters, changed to give about this scale to any unit of infinite mass."""
 
     def broad(self, natural: Natural, scale: float) -> Natural:
         """Parameters that favour no mode, for the hot end of a ladder."""
@@ -235,7 +235,7 @@ class Family(ABC):
     # Independent units that are fitted to data.
 
     can_be_fitted: ClassVar[bool] = False
-    """Whether it has `fitted` and `resampled`."""
+    """Whether the family implements `fitted` and `resampled`."""
 
     def fitted(self, rows: Array, weights: Array) -> Natural:
         """Parameters that fit weighted rows, of which there may be none."""
@@ -255,7 +255,7 @@ class Family(ABC):
         raise NotImplementedError
 
     def pins(self, bias: Array) -> tuple[Array, Array, Array] | None:
-        """What `finite_bias` leaves out, if anything.
+        """The part of an infinite bias that `finite_bias` leaves out, if any.
 
         That is the pinned values, their mask, and what the pins add to the log density.
         """
@@ -273,7 +273,7 @@ class Family(ABC):
         return self.has_precision and not self.has_spikes
 
     def spike_logits(self, natural: Natural) -> Array:
-        """For a family with spikes, the log-odds that each group is on."""
+        """The log-odds that each group is on, in a family with spikes."""
         raise NotImplementedError
 
     # As the units of a network.

@@ -14,6 +14,8 @@ from ebmppl.density.families.finite import Binary, Linear, log_odds
 
 @dataclass(frozen=True)
 class Bernoulli(Binary):
+    """The family of units that are 0 or 1."""
+
     distributions: ClassVar = {
         "Bernoulli": ("logits",),
         "BernoulliLogits": ("logits",),

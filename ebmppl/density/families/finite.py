@@ -1,4 +1,4 @@
-"""What the families with a finite list of states share."""
+"""The base classes of the families that have a finite list of states."""
 
 from __future__ import annotations
 
@@ -98,7 +98,10 @@ class Finite(Family):
         return self.natural(backend(like).asarray(self.matching_bias(moments), like))
 
     def fitted(self, rows: Array, weights: Array) -> Linear:
-        """Each state counts once more than it was seen, so that none is impossible."""
+        """Fit natural parameters to weighted rows.
+
+        Each state counts once more than it was seen, so that none is impossible.
+        """
         ops, states = backend(rows), self.states
         log_counts = ops.xp.log1p((weights[:, None, None] * self._matches(rows)).sum(0))
         if (base := self.log_base_measure(self._listed(rows))) is not None:
@@ -117,6 +120,7 @@ class Finite(Family):
         return backend(like).asarray(self.states, like)
 
     def _matches(self, x: Array) -> Array:
+        """Whether each group of `x` is in each state, shaped (..., groups, states)."""
         return (self.grouped(x)[..., None, :] == self._listed(x)).all(-1)
 
     def _probabilities(self, natural: Linear) -> Array:
@@ -134,7 +138,7 @@ class Binary(Finite):
         return (x == off) | (x == on)
 
     def finite_bias(self, bias: Array) -> Array:
-        """A pinned unit gets a bias of 0, whose normalizer `pins` takes back."""
+        """Give each pinned unit a bias of 0, whose normalizer `pins` takes back."""
         return backend(bias).xp.where(backend(bias).xp.isinf(bias), 0.0, bias)
 
     def pins(self, bias: Array) -> tuple[Array, Array, Array]:

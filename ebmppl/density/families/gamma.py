@@ -12,7 +12,7 @@ from ebmppl.density.families.base import Family, Moments
 
 
 class GammaNatural(NamedTuple):
-    """The term linear·x + power·log x."""
+    """The natural parameters of the term linear·x + power·log x."""
 
     linear: Array
     power: Array
@@ -20,6 +20,8 @@ class GammaNatural(NamedTuple):
 
 @dataclass(frozen=True)
 class Gamma(Family):
+    """The family of Gamma units, whose linear parameter is minus their rate."""
+
     distributions: ClassVar = {"Gamma": ("rate", "concentration")}
     support = "any number above 0"
     needs_coupling = is_positive = has_bounded_field = True
@@ -61,7 +63,7 @@ class Gamma(Family):
         return _above_zero(-natural.power / natural.linear)
 
     def sample(self, key: Key, natural: GammaNatural, shape: Shape) -> Array:
-        """A draw is NaN where a field has left no positive rate."""
+        """Draw an array of `shape`, with NaN where a field has left no positive rate."""
         ops, rate = backend(key), -natural.linear
         draws = ops.gamma(key, ops.xp.broadcast_to(natural.power + 1, shape))
         return ops.xp.where(rate > 0, _above_zero(draws / rate), np.nan)

@@ -19,7 +19,7 @@ _MAX_ROUNDING = 0.01
 
 
 class NormalNatural(NamedTuple):
-    """The term linear·x − precision·x²/2."""
+    """The natural parameters of the term linear·x − precision·x²/2."""
 
     linear: Array
     precision: Array
@@ -27,6 +27,8 @@ class NormalNatural(NamedTuple):
 
 @dataclass(frozen=True)
 class Normal(Family):
+    """The family of Normal units."""
+
     distributions: ClassVar = {"Normal": ("loc", "scale"), "LinearNormal": ("bias", "scale")}
     support = "any finite number"
     statistics = Statistic.VALUE, Statistic.SQUARE
@@ -102,7 +104,10 @@ class Normal(Family):
         return NormalNatural(where(is_proper, linear, 0.0), where(is_proper, precision, scale**-2))
 
     def matched(self, natural: NormalNatural, moments: Moments, is_shifted: bool) -> NormalNatural:
-        """Neighbours that only shift a unit can't make its marginal narrower than it is itself."""
+        """Parameters with about these moments, and a floor under the variance.
+
+        Neighbours that only shift a unit can't make its marginal narrower than it is itself.
+        """
         ops, precision = backend(natural.linear), natural.precision
         mean, variance = (ops.asarray(x, precision) for x in (moments.mean, moments.variance))
         floor = ops.xp.where(precision > 0, (1 if is_shifted else 1e-6) / precision, 1e-12)

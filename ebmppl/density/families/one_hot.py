@@ -18,6 +18,8 @@ _NEVER = -1e9
 
 @dataclass(frozen=True)
 class OneHot(Finite):
+    """The family of groups of `num_units` units with one on, or at most one with `allow_off`."""
+
     num_units: int
     allow_off: bool = False
 
@@ -89,7 +91,7 @@ class OneHot(Finite):
         return {"linear": linear - 0.5 * curvature}  # x² = x
 
     def broad(self, natural: Linear, scale: float) -> Linear:
-        """The result is uniform over the states that are possible."""
+        """Parameters that are uniform over the states that are possible."""
         linear, xp = natural.linear, backend(natural.linear).xp
         return Linear(xp.where(linear < _NEVER / 2, _NEVER, xp.zeros_like(linear)))
 

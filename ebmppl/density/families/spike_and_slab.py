@@ -17,7 +17,7 @@ _SLAB = Normal()
 
 
 class SlabNatural(NamedTuple):
-    """The term linear·x − precision·x²/2 + gate·[x ≠ 0]."""
+    """The natural parameters of the term linear·x − precision·x²/2 + gate·[x ≠ 0]."""
 
     linear: Array
     precision: Array
@@ -52,7 +52,10 @@ class SpikeAndSlab(Family):
         return self.pool_size == 1
 
     def natural(self, bias: Array, *others: Array) -> SlabNatural:
-        """`others` are the slabs' scale, and for each unit the logit of its pool."""
+        """The natural parameters, from the slabs' loc and `others`.
+
+        `others` are the slabs' scale, and for each unit the logit of its pool.
+        """
         scale, logits = others
         slab = _SLAB.natural(bias, scale)
         return SlabNatural(*slab, logits / self.pool_size - _SLAB.log_normalizer(slab))
@@ -93,7 +96,7 @@ class SpikeAndSlab(Family):
         return rate * (_SLAB.variance(slab) + (1 - rate) * _SLAB.mean(slab) ** 2)
 
     def mode(self, natural: SlabNatural) -> Array:
-        """Each pool takes the likelier state of its spike, and then its slabs' modes."""
+        """The likelier state of each pool's spike, with the slabs at their modes if it is on."""
         return self.for_units(self.spike_logits(natural) > 0) * nonzero(_SLAB.mode(natural.slab))
 
     def sample(self, key: Key, natural: SlabNatural, shape: Shape) -> Array:
@@ -109,7 +112,7 @@ class SpikeAndSlab(Family):
         return _SLAB.quadratic(linear, curvature)
 
     def proper(self, natural: SlabNatural, scale: float) -> SlabNatural:
-        """Where a slab is made proper, its spike becomes as likely on as off."""
+        """Give about this scale to each improper slab, and make its spike as likely on as off."""
         even = -math.log(scale) - HALF_LOG_TWO_PI
         gate = backend(natural.gate).xp.where(natural.precision > 0, natural.gate, even)
         return SlabNatural(*_SLAB.proper(natural.slab, scale), gate)

@@ -14,6 +14,8 @@ from ebmppl.density.families.finite import Binary, Linear, log_odds
 
 @dataclass(frozen=True)
 class Spin(Binary):
+    """The family of units that are −1 or +1."""
+
     distributions: ClassVar = {"Spin": ("logits",)}
     support = "-1 or +1"
     constant_square = 1.0
