@@ -1,4 +1,4 @@
-"""Runs side by side."""
+"""A table that compares runs side by side."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ebmppl.errors import check_positive, quoted
 
 
 def compare_runs(runs: Mapping[str, Any], *, seconds: Mapping[str, float] | None = None) -> Any:
-    """A pandas `DataFrame` with a row for each run, and its smallest ESS per second.
+    """Compare runs in a pandas `DataFrame`, with a row for each and its smallest ESS per second.
 
     The smallest ESS and the largest R-hat are over everything that `diagnose` looks at. A run with
     problems has an unreliable ESS too, so read the last two columns first.
@@ -38,6 +38,7 @@ def compare_runs(runs: Mapping[str, Any], *, seconds: Mapping[str, float] | None
 
 
 def _row(container: Any, seconds: float | None) -> dict[str, Any]:
+    """One run's row of the table."""
     report, seconds = diagnose(container), seconds or container.posterior.attrs.get("sampling_time")
 
     def extreme(pick: np.ufunc, statistics: dict[str, np.ndarray]) -> float:

@@ -1,4 +1,4 @@
-"""Draws as an `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x."""
+"""Convert draws to an `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ebmppl.kernels.collect import DISCRETE_DTYPE
 
 
 def to_arviz(draws: Any) -> Any:
-    """ArviZ's own container for a finished run, with `posterior[site]` shaped (chain, draw, ...).
+    """Convert a run to ArviZ's own container, with `posterior[site]` shaped (chain, draw, ...).
 
     Sites whose draws are all −1, 0 or 1 become integers, which ArviZ's plots need in order to
     treat them as discrete. There is a `log_likelihood` group only for a run on a
@@ -28,6 +28,10 @@ def to_arviz(draws: Any) -> Any:
 
 
 def container_of(draws: Any, with_likelihood: bool = False) -> Any:
+    """Convert anything that `to_arviz` takes to ArviZ's container.
+
+    Only `with_likelihood` does it get the pointwise log-likelihood and the names of columns.
+    """
     if hasattr(draws, "posterior"):
         return draws
     stats: Mapping[str, Any] = {}
@@ -59,7 +63,7 @@ def container_of(draws: Any, with_likelihood: bool = False) -> Any:
 
 
 def arrays_of(draws: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """The sites and the kernel's figures of anything that `to_arviz` takes."""
+    """The sites' draws and the kernel's statistics, from anything that `to_arviz` takes."""
 
     def arrays(group: Any) -> dict[str, np.ndarray]:
         return {
@@ -106,6 +110,7 @@ def from_arrays(
 
 
 def _from_numpyro(mcmc: Any) -> tuple[Any, Any]:
+    """The draws and the statistics of a NumPyro `MCMC`, by chain."""
     if mcmc.last_state is None:
         raise ValueError("This MCMC has no draws yet. Call its run method first.")
     fields = mcmc.get_extra_fields(group_by_chain=True)
@@ -115,6 +120,7 @@ def _from_numpyro(mcmc: Any) -> tuple[Any, Any]:
 
 
 def _from_pyro(mcmc: Any) -> tuple[Any, Any]:
+    """The draws and the statistics of a Pyro `MCMC`, by chain."""
     if (chains := of_pyro.chain_diagnostics(mcmc)) is None:
         raise ValueError("This MCMC has no draws yet. Call its run method first.")
     stats = {

@@ -1,4 +1,4 @@
-"""What a kernel's own figures say. Each check knows its kernel by the figures that it finds."""
+"""Checks of a kernel's own statistics. Each knows its kernel by the statistics that it finds."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ from ebmppl.diagnostics.problems import Problem
 
 Stats: TypeAlias = Mapping[str, np.ndarray]
 Findings: TypeAlias = Iterator[Problem | str]
-"""A string is a note: worth knowing, but no fault."""
+"""The problems and notes that a check finds. A string is a note: worth knowing, but no fault."""
 
 _MIN_SWAP_RATE, _MIN_TRANSITION_RATE = 0.2, 0.05
 _MIN_ROUND_TRIPS = 100
 _MAX_AUXILIARY_CORRELATION = 0.03
 _MAX_MOMENT_ERROR = 0.5
-"""In units of 1/√T, the most that independent draws of a 0/1 figure would typically be off by."""
+"""The largest moment error allowed to herding, in units of 1/√T.
+
+It is the most that the mean of independent 0/1 draws would typically be off by.
+"""
 
 
 def is_herding(stats: Stats) -> bool:
@@ -29,12 +32,14 @@ def is_tempered(stats: Stats) -> bool:
 
 
 def is_proposed(site: str, draws: np.ndarray, stats: Stats) -> bool:
+    """Whether a site is updated by proposals, which can be rejected."""
     informed = {f"acceptance_gwg_{site}", f"acceptance_langevin_{site}"}
     walks = {"acceptance_hmc", "acceptance_exchange"} if draws.dtype.kind == "f" else set()
     return bool((informed | walks) & stats.keys())
 
 
 def findings(stats: Stats, is_nested: bool) -> Findings:
+    """Run every check whose statistics are in `stats`."""
     if "swap_rate" in stats:
         yield from _ladder(stats, is_nested)
     if "transition_rate" in stats:
@@ -57,10 +62,12 @@ def findings(stats: Stats, is_nested: bool) -> Findings:
 
 
 def mean_by_rung(x: np.ndarray) -> np.ndarray:
+    """Average over all but the last axis, which runs along the ladder."""
     return x.reshape((-1, x.shape[-1])).mean(0, dtype=np.float64)
 
 
 def _ladder(stats: Stats, is_nested: bool) -> Findings:
+    """Check the swap rates and round trips of parallel tempering."""
     rates, betas = mean_by_rung(stats["swap_rate"]), mean_by_rung(stats["beta"])
     barrier, trips = (1 - rates).sum(), stats["round_trips"][:, -1]
     yield (
@@ -87,6 +94,7 @@ def _ladder(stats: Stats, is_nested: bool) -> Findings:
 
 
 def _transitions(rate: float) -> Findings:
+    """Check the acceptance rate of tempered transitions."""
     yield f"Tempering: {rate:.1%} of the transitions were accepted."
     if rate < _MIN_TRANSITION_RATE:
         finding = f"Only {rate:.1%} of the tempered transitions were accepted."
@@ -94,6 +102,7 @@ def _transitions(rate: float) -> Findings:
 
 
 def _exchange(correlations: np.ndarray, rate: float) -> Findings:
+    """Check that the exchange algorithm's auxiliary rows have forgotten the data."""
     mean, stderr = correlations.mean(), correlations.std() / np.sqrt(correlations.size)
     yield f"Exchange: {rate:.1%} of the proposals were accepted."
     if mean > _MAX_AUXILIARY_CORRELATION + 3 * stderr:
@@ -106,6 +115,7 @@ def _exchange(correlations: np.ndarray, rate: float) -> Findings:
 
 
 def _herding(stats: Stats) -> Findings:
+    """Check that herding's moments converge to the data's."""
     errors, margins, scores = stats["moment_error"], stats["score_margin"], stats["lp"]
     error, count = float(errors[:, -1].max()), errors.shape[1]
     yield (

@@ -23,8 +23,13 @@ _MODE_R_HAT, _MODE_RATIO, _MIN_DRAWS_FOR_MODES = 1.2, 10, 32
 
 @dataclass(frozen=True, eq=False)
 class Mixing:
+    """The checks of a run's draws for frozen chains, separate modes, disagreement and a low ESS."""
+
     series: Mapping[str, np.ndarray]
-    """Each site, the log density and the slowest projections, shaped (chain, draw, ...)."""
+    """The draws of each site, the log density and the slowest projections.
+
+    Each is shaped (chain, draw, ...).
+    """
     found: Mapping[str, UnitStatistics]
     num_superchains: int | None
     is_tempered: bool
@@ -52,6 +57,7 @@ class Mixing:
         yield from self._too_little()
 
     def _frozen(self) -> Iterator[Problem]:
+        """Find chains that never move, and sites whose proposals all seem to fail."""
         moves = np.any([statistics.chain_moves for statistics in self.found.values()], axis=0)
         if are_many_and_short(*self._shape) or self.num_superchains:  # some stay put by chance
             is_frozen = self._shape[1] > 1 and not moves.any()
@@ -69,7 +75,10 @@ class Mixing:
             )
 
     def _modes(self) -> Iterator[Problem]:
-        """Chains that are merely slow differ from themselves over time as they do from others."""
+        """Find chains that are stuck in different modes.
+
+        Chains that are merely slow differ from themselves over time as they do from others.
+        """
         if self._shape[1] < _MIN_DRAWS_FOR_MODES:
             return
         for name, statistics in sorted(self.found.items(), key=lambda item: item[0] != SLOWEST):
@@ -90,6 +99,7 @@ class Mixing:
                 return
 
     def _disagreement(self) -> Iterator[Problem]:
+        """Find R-hats that are higher than chance allows."""
         num_chains, num_draws = self._shape
         limits = {
             name: _r_hat_limit(self._alarm_rate, num_chains, x.shape[1])
@@ -108,13 +118,18 @@ class Mixing:
             yield Problem("r_hat", f"The chains disagree. {finding}", advice)
 
     def _nested(self, num_superchains: int) -> Iterator[Problem]:
+        """Find nested R-hats that are higher than chance allows."""
         limit = max(_MAX_R_HAT, nested_limit(self._alarm_rate, self._shape[0], num_superchains))
         if finding := self._excess("Nested R-hat", dict.fromkeys(self.found, limit)):
             advice = f"Raise num_warmup. If it stays high: {self._cure}"
             yield Problem("nested_r_hat", f"The chains remember their starts. {finding}", advice)
 
     def _drift(self) -> Iterator[Problem]:
-        """A pull that all the starts share moves every superchain alike."""
+        """Find chains that are still moving one way together.
+
+        Nested R-hat misses that, since a pull that all the starts share moves every superchain
+        alike.
+        """
         from scipy.stats import t
 
         limit = t.isf(_FALSE_ALARM_RATE / (2 * len(self.series)), self._shape[0] - 1)
@@ -126,6 +141,7 @@ class Mixing:
                 return
 
     def _too_little(self) -> Iterator[Problem]:
+        """Find effective sample sizes that are too low, and a run of only one chain."""
         if counts := {name: n for name, s in self.found.items() if (n := (s.ess < _MIN_ESS).sum())}:
             worst = min(np.nanmin(self.found[name].ess) for name in counts)
             yield Problem(
@@ -140,9 +156,11 @@ class Mixing:
 
     @property
     def _alarm_rate(self) -> float:
+        """The false alarm rate for one unit: the run's, shared among the units that vary."""
         return _FALSE_ALARM_RATE / max(1, sum(int(s.varying.sum()) for s in self.found.values()))
 
     def _excess(self, statistic: str, limits: Mapping[str, float]) -> str:
+        """A sentence on the R-hats that are above their `limits`, or "" if there are none."""
         counts = {n: c for n, s in self.found.items() if (c := (s.r_hat > limits[n]).sum())}
         if not counts:
             return ""
@@ -152,7 +170,7 @@ class Mixing:
 
 
 def _r_hat_limit(false_alarm_rate: float, num_chains: int, num_draws: int) -> float:
-    """1.01, or more where independent draws would pass that by chance.
+    """The limit on R-hat: 1.01, or more where independent draws would pass that by chance.
 
     For those, in m half-chains of n draws, R-hat² is 1 + (F − 1) / n, with F from an ANOVA.
     """

@@ -21,6 +21,7 @@ def are_many_and_short(num_chains: int, num_draws: int) -> bool:
 
 
 def check_superchains(num_superchains: Any, num_chains: int) -> int:
+    """Return `num_superchains` as an integer, if it is 2 or more and each gets two chains."""
     count = check_count("num_superchains", num_superchains, minimum=2)
     if 2 * count > num_chains:
         raise ValueError(
@@ -30,6 +31,7 @@ def check_superchains(num_superchains: Any, num_chains: int) -> int:
 
 
 def superchain_ids(num_chains: int, num_superchains: int) -> np.ndarray:
+    """The superchain of each chain. Consecutive chains share one."""
     return np.arange(num_chains) * num_superchains // num_chains
 
 
@@ -48,7 +50,10 @@ def nested_statistics(draws: np.ndarray, num_superchains: int) -> tuple[np.ndarr
 
 
 def nested_limit(false_alarm_rate: float, num_chains: int, num_superchains: int) -> float:
-    """What chance allows, at worst: where each chain's draws are all alike, R-hat² is 1 + F / M."""
+    """The largest nested R-hat that chance allows.
+
+    At worst each chain's draws are all alike, and then R-hat² is 1 + F / M.
+    """
     from scipy.stats import f
 
     size = num_chains // num_superchains

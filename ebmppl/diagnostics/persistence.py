@@ -1,4 +1,4 @@
-"""Whether the persistent chains of a training run still mix."""
+"""A check of whether the persistent chains of a training run still mix."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ _MAX_CORRELATION, _PATIENCE = 0.9, 5
 
 
 class ChainWatch:
-    """Compares the chains with where they were, along the directions in which they differ most.
+    """A monitor that warns when persistent chains stop mixing.
 
+    It compares the chains with where they were, along the directions in which they differ most.
     Chains that mix lose their places along those. Chains stuck in different modes keep them.
     """
 
@@ -36,7 +37,10 @@ class ChainWatch:
         return step - self._last_step >= _LAG
 
     def look(self, step: int, chains: np.ndarray) -> None:
-        """`chains` is shaped (chains, units). It warns once, after several bad looks in a row."""
+        """Compare `chains`, shaped (chains, units), with where they were at the last look.
+
+        It warns once, after several bad looks in a row.
+        """
         if self._last is not None and np.isfinite(chains).all():
             self.autocorrelation = _slowest_correlation(self._last, chains)
             is_stuck = self.autocorrelation > _MAX_CORRELATION
@@ -52,6 +56,11 @@ class ChainWatch:
 
 
 def _slowest_correlation(before: np.ndarray, after: np.ndarray) -> float:
+    """The largest correlation between two looks, along the first look's principal directions.
+
+    It is 1 if nearly every chain is unchanged, in enough units to rule out chance. Otherwise it is
+    NaN if the chains are too few.
+    """
     if (before == after).all(1).mean() > _MAX_CORRELATION and before.shape[1] >= _MIN_CHAINS:
         return 1.0
     if len(before) < _MIN_CHAINS:

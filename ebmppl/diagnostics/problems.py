@@ -1,4 +1,4 @@
-"""What can be wrong with a run."""
+"""The record of one thing that is wrong with a run."""
 
 from __future__ import annotations
 

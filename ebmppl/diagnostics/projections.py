@@ -19,7 +19,11 @@ MIN_DRAWS = 4 * _STRETCHES_A_CHAIN
 
 
 def slowest_projections(sites: Mapping[str, np.ndarray]) -> np.ndarray | None:
-    """The second half of the draws along those directions, shaped (chain, draw, direction)."""
+    """Project the second half of the draws onto the slowest directions.
+
+    The result is shaped (chain, draw, direction), or is None if the draws or units are too few, or
+    nothing varies.
+    """
     flat = [x.reshape((*x.shape[:2], -1)) for x in sites.values()]
     num_chains, num_draws = flat[0].shape[:2]
     if num_draws < MIN_DRAWS or sum(x.shape[-1] for x in flat) < 2:

@@ -1,4 +1,4 @@
-"""Whether to believe a run."""
+"""The report that says whether to believe a run."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Report:
 
     Attributes:
         problems: every reason found not to trust the run.
-        notes: what else the kernel's own figures say.
+        notes: what else the kernel's own statistics say.
         r_hat: each unit's R-hat by site, and those of the "log density" and the "slowest
             projections". It is NaN for a unit that never changes.
         ess: each effective sample size, likewise.
@@ -77,8 +77,8 @@ def diagnose(draws: Any, *, num_superchains: int | None = None) -> Report:
     """Check that chains move, agree with each other, and hold enough independent draws.
 
     It takes R-hat and the effective sample size of every unit, of the log density, and of the
-    state's slowest projections, and reads the figures of a tempered kernel or of herding. A unit
-    that is constant while others move is no problem: it may rightly be always off.
+    state's slowest projections, and reads the statistics of a tempered kernel or of herding. A
+    unit that is constant while others move is no problem: it may rightly be always off.
 
     Args:
         draws: the result of `run_chains`, or anything that `to_arviz` takes.
@@ -116,6 +116,7 @@ def diagnose(draws: Any, *, num_superchains: int | None = None) -> Report:
 def _unusable(
     series: Mapping[str, np.ndarray], num_chains: int, num_draws: int, is_nested: bool
 ) -> Iterator[Problem]:
+    """Find draws that can't be judged at all, because they aren't finite or are too few."""
     if broken := [n for n, x in series.items() if x.dtype.kind == "f" and not np.isfinite(x).all()]:
         yield Problem(
             "not_finite",

@@ -12,22 +12,22 @@ from ebmppl.diagnostics.nested import nested_statistics
 
 _BLOCK_VALUES = 2**23
 _LARGE_SITE = 2**24
-"""Above this many values, ArviZ sees the means of short stretches of draws, not every draw."""
+"""The number of values above which ArviZ sees the means of short stretches, not every draw."""
 _MIN_STRETCHES = 50
 
 
 @dataclass(frozen=True, eq=False)
 class UnitStatistics:
-    """One entry for each unit of a site, flattened.
+    """The R-hat and effective sample size of each unit of a site, flattened.
 
-    A unit that never changes has NaN for both figures, where ArviZ would credit it with a full
-    ESS. One that changes only from chain to chain has an infinite R-hat, and an ESS of 0.
+    A unit that never changes has NaN for both, where ArviZ would credit it with a full ESS. One
+    that changes only from chain to chain has an infinite R-hat, and an ESS of 0.
     """
 
     r_hat: np.ndarray
     ess: np.ndarray
     chain_moves: np.ndarray
-    """For each chain, whether any unit changed in it."""
+    """Whether any unit changed in each chain."""
 
     @property
     def varying(self) -> np.ndarray:
@@ -35,7 +35,10 @@ class UnitStatistics:
 
 
 def unit_statistics(draws: np.ndarray, num_superchains: int | None = None) -> UnitStatistics:
-    """For finite draws shaped (chain, draw, ...), with at least 4 draws unless they are nested."""
+    """Compute each unit's R-hat and ESS from finite draws shaped (chain, draw, ...).
+
+    Each chain needs at least 4 draws, unless the chains are nested.
+    """
     draws = draws.reshape((*draws.shape[:2], -1))
     low, high = draws.min(1), draws.max(1)
     varies = low.min(0) != high.max(0)
@@ -60,7 +63,7 @@ def unit_statistics(draws: np.ndarray, num_superchains: int | None = None) -> Un
 
 
 def _from_arviz(units: np.ndarray) -> tuple[list[float], list[float]]:
-    """For draws shaped (unit, chain, draw)."""
+    """ArviZ's R-hat and ESS of each unit, for draws shaped (unit, chain, draw)."""
     import arviz
 
     r_hats, sizes = [], []

@@ -1,4 +1,4 @@
-"""What every kernel is, and where its chains start."""
+"""The interface that every kernel implements, and the functions that start and step chains."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ebmppl.density.references import broadened, made_proper
 from ebmppl.density.target import Target, Values
 
 Info = dict[str, Array]
-"""A step's figures, whose leading axes are the batch's. "lp" is the unnormalized log density."""
+"""A step's statistics, whose leading axes are the batch's. "lp" is the unnormalized log density."""
 
 
 class Tune(Protocol):
@@ -27,7 +27,7 @@ class Tune(Protocol):
 
 
 class KernelState(Protocol):
-    """The state of a kernel is a tree of arrays, whose leading axes count chains and rows."""
+    """The state of a kernel: a tree of arrays, whose leading axes count chains and rows."""
 
     @property
     def values(self) -> Values:
@@ -41,6 +41,8 @@ _START_SCALE = 1.0
 
 
 class ChainState(NamedTuple):
+    """The state of a plain kernel: each layer's current values, and the kernel's tuning."""
+
     values: Values
     tuning: dict[str, Any]
     """Step sizes and the like, for each copy. They cache nothing, so values can be swapped in."""
@@ -56,17 +58,17 @@ class Kernel(ABC, Generic[S, D]):
     is_invariant: ClassVar[bool] = True
     """Whether a step leaves the target's distribution as it is."""
     can_be_a_block: ClassVar[bool] = True
-    """Whether its state stays valid when another sampler changes the target between its steps."""
+    """Whether the state stays valid when another kernel changes the target between steps."""
     mixing_advice: ClassVar[str] = "Raise num_temperatures or num_steps, or train for less long."
-    """What to try if persistent chains stop mixing under it."""
+    """Advice on what to try if persistent chains stop mixing under this kernel."""
 
     @abstractmethod
     def init(self, target: Target, values: Values, data: D) -> S:
-        """The state at `values`."""
+        """The kernel's first state, with its chains at `values`."""
 
     @abstractmethod
     def step(self, key: Key, target: Target, state: S, tune: Tune) -> tuple[S, Info]:
-        """The next state, and the statistics of the step."""
+        """Take one step, and return the next state and the step's statistics."""
 
 
 class PlainKernel(Kernel[ChainState, Batch | None]):
@@ -87,7 +89,7 @@ def batch_shape_of(values: Values) -> Shape:
 
 
 def first_values(key: Key, target: Target, batch_shape: Shape, given: Values) -> Values:
-    """Where chains start, with the layers in `given` at those values.
+    """Draw the values at which chains start, with the layers in `given` at those values.
 
     The other layers are drawn from their conditionals; were they left at random, the first sweep
     would redraw the given ones from that noise. With nothing given, discrete layers start
@@ -118,6 +120,7 @@ def start(
     given: Values,
     data: Any = None,
 ) -> S:
+    """Draw the chains' first values, and return the kernel's state at them."""
     return kernel.init(target, first_values(key, target, batch_shape, given), data)
 
 
@@ -125,6 +128,7 @@ def start(
 def stepped(
     key: Key, target: Target, kernel: Kernel[S, Any], state: S, tune: Tune
 ) -> tuple[S, Info]:
+    """Take one step of `kernel`, which torch on a GPU may run as one graph."""
     return kernel.step(key, target, state, tune)
 
 

@@ -14,7 +14,7 @@ from ebmppl.density.target import Target
 from ebmppl.kernels.base import Kernel, S, Tune, advance, stepped
 
 DISCRETE_DTYPE = np.int32
-"""Draws of discrete sites. ArviZ misreads floats and bools, and `v.T @ h` overflows in int8."""
+"""The dtype of discrete draws. ArviZ misreads floats and bools, and `v.T @ h` overflows in int8."""
 
 _CHUNK_VALUES = 2**21
 """The most values held on the device before they are copied out."""
@@ -26,6 +26,8 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Schedule:
+    """The number of warm-up steps to skip, of draws to keep, and of steps for each draw."""
+
     num_skipped: int
     num_draws: int
     thinning: int
@@ -41,7 +43,7 @@ def collect(
     to_site: Callable[[str, Array], Array],
     report: Callable[[int], object],
 ) -> tuple[Arrays, Arrays]:
-    """Return the draws of `sites` and the kernel's figures, all shaped (chain, draw, ...).
+    """Return the draws of `sites` and the kernel's statistics, all shaped (chain, draw, ...).
 
     `to_site` turns a layer's flat values into its site's. `report` is called with the number of
     steps taken since its last call.
@@ -50,10 +52,13 @@ def collect(
     longest = max(1, min(_CHUNK_VALUES // max(per_draw, 1), _CHUNK_STEPS // schedule.thinning))
     length, is_thinned = min(longest, schedule.num_draws), schedule.thinning > 1
 
-    def take(count: int, gap: int, tune: bool) -> Any:
-        """Warm-up and all the chunks run one program, since compiling is most of a short run."""
+    def take(count: int, skipped: int, tune: bool) -> Any:
+        """Advance the chains by `count` draws, and return that chunk.
+
+        Warm-up and all the chunks run one program, since compiling is most of a short run.
+        """
         nonlocal key, state
-        options = length, count, gap if is_thinned else None, tune
+        options = length, count, skipped if is_thinned else None, tune
         (key, state), chunk = _draw(key, target, kernel, state, sites, *options)
         return chunk
 
@@ -86,10 +91,10 @@ def _draw(
     sites: tuple[str, ...],
     length: int,
     count: Any,
-    gap: Any,
+    skipped: Any,
     tune: Tune,
 ) -> tuple[tuple[Key, S], Any]:
-    """Take `count` draws, each after `gap` steps that compute no figures."""
+    """Take `count` draws, each after `skipped` steps that compute no statistics."""
     ops = backend(key)
 
     def narrowed(name: str, x: Array) -> Array:
@@ -98,8 +103,8 @@ def _draw(
 
     def draw(carry: tuple[Key, S]) -> tuple[tuple[Key, S], Any]:
         key, state = carry
-        if gap is not None:
-            key, state = advance(key, target, kernel, state, gap, tune)
+        if skipped is not None:
+            key, state = advance(key, target, kernel, state, skipped, tune)
         key, step_key = ops.split(key)
         state, info = stepped(step_key, target, kernel, state, tune)
         lp = info["lp"].reshape((len(info["lp"]), -1)).sum(-1)  # over the rows
@@ -110,6 +115,7 @@ def _draw(
 
 
 def _store(into: Arrays, name: str, chunk: Array, done: int, num_draws: int, dtype: Any) -> None:
+    """Copy a chunk shaped (draw, chain, ...) into `into[name]`, after the `done` earlier draws."""
     block = backend(chunk).to_numpy(chunk)[: num_draws - done].swapaxes(0, 1)
     if name not in into:
         into[name] = np.empty((len(block), num_draws, *block.shape[2:]), dtype or block.dtype)

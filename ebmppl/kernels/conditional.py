@@ -15,10 +15,13 @@ from ebmppl.density.target import total
 from ebmppl.density.terms import Coupling, Layer
 
 Choose: TypeAlias = Callable[[Layer, Key, Shape], Array]
-"""Gives values for independent units, as `Layer.sample` does."""
+"""A function that gives values for independent units, as `Layer.sample` does."""
 
 _MAX_COLOURS = 32
-"""Each colour is compiled apart. With more, a fairly dense graph is taken a unit at a time."""
+"""The most colours at which a fairly dense graph is redrawn by colour, and not a unit at a time.
+
+Each colour is compiled apart.
+"""
 _MAX_SPARSITY = 100
 
 
@@ -30,7 +33,7 @@ def redraw(
     is_reversed: bool = False,
     choose: Choose = Layer.sample,
 ) -> tuple[Array, Array | None]:
-    """The layer's new value, and the term of its self-coupling there, if it has one.
+    """Redraw a layer, and return its new value and the term of its self-coupling there, if any.
 
     `layer` is under the fields of all the other layers.
     """
@@ -55,6 +58,7 @@ def _by_colour(
     is_reversed: bool,
     choose: Choose,
 ) -> tuple[Array, Array]:
+    """Redraw a layer one colour at a time, and return its value and its self-coupling's term."""
     ops, batch_shape = backend(x), tuple(x.shape[:-1])
     parts = [ops.take(x, colour.units) for colour in plan.colours]
 
@@ -78,7 +82,7 @@ def _by_colour(
 def _by_group(
     key: Key, layer: Layer, coupling: Coupling, x: Array, is_reversed: bool, choose: Choose
 ) -> Array:
-    """Under a full matrix, every group of units is a colour of its own."""
+    """Redraw a layer one group at a time, since under a full matrix each is a colour of its own."""
     ops, family, count = backend(x), layer.family, layer.num_groups
     blocks = coupling.weight.reshape((*coupling.weight.shape[:-2], count, family.group_size, -1))
     places = ops.asarray(np.arange(count)[:, None])

@@ -25,7 +25,7 @@ class Transition(ABC):
 
     @abstractmethod
     def move(self, key: Key, target: Target, values: Values) -> Values:
-        """New values, drawn so as to leave `target` invariant.
+        """Draw new values in a way that leaves `target` invariant.
 
         Args:
             key: a random key for `target.ops`. Split it before each use.
@@ -37,13 +37,15 @@ class Transition(ABC):
 
 @dataclass(frozen=True)
 class Custom(PlainKernel):
+    """The kernel that runs a person's own `Transition`."""
+
     transition: Transition = field(compare=False)
     identity: Hashable
-    """Equal for transitions of one class with equal settings, which then share compiled code."""
+    """The transition's class and settings. Kernels that are equal in these share compiled code."""
 
     @classmethod
     def of(cls, transition: Transition) -> Custom:
-        """From a copy, since compiled code would not see later changes to the caller's own."""
+        """Wrap a copy of `transition`, since compiled code would not see later changes to it."""
         try:
             settings: Hashable = pickle.dumps(transition.__getstate__())
         except (pickle.PicklingError, AttributeError, TypeError):

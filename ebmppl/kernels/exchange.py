@@ -19,21 +19,29 @@ from ebmppl.kernels.metropolis import Scales, acceptance, accepted
 
 _FIRST_STEP, _ACCEPTANCE = 0.1, 0.23
 _SHARED_VARIANCE = 0.1
-"""A random walk is slow to show its spread, so each unit's borrows some of its site's."""
+"""The share of its site's mean variance that each unit's proposal borrows.
+
+A random walk is slow to show its spread.
+"""
 
 
 @array_tree
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Posterior(Target):
-    """As a target, the prior over a model's shared sites. Their likelihood lacks log Z."""
+    """The target of the exchange algorithm: the prior over a model's shared sites, with the data.
+
+    Its own log density is the prior's alone, since the likelihood lacks log Z.
+    """
 
     data_at: Callable[[Values], Batch] = field(metadata={"static": True})
-    """The data under the model, at one chain's values."""
+    """A function that gives the data under the model, at one chain's values."""
     plate_shape: Shape = field(metadata={"static": True})
-    """The prior takes these axes for independent copies, but the data tie them together."""
+    """The axes that the prior takes for independent copies, but that the data tie together."""
 
 
 class ExchangeState(NamedTuple):
+    """The state of `Exchange`: the shared sites' values, and the scales of the random walk."""
+
     values: Values
     scales: Scales
 
@@ -42,7 +50,7 @@ class ExchangeState(NamedTuple):
 class Exchange(Kernel[ExchangeState, Batch | None]):
     """Propose θ′ by a random walk, and draw a second data set from the model at θ′.
 
-    Its ratio of unnormalized likelihoods at θ and θ′ stands in for Z(θ) / Z(θ′).
+    That set's ratio of unnormalized likelihoods at θ and θ′ stands in for Z(θ) / Z(θ′).
     """
 
     kernel: Kernel
@@ -84,7 +92,7 @@ class Exchange(Kernel[ExchangeState, Batch | None]):
         return ExchangeState(as_held(values, chains), scales), {"lp": log_prior(values), **stats}
 
     def _log_ratio(self, key: Key, old: Batch, new: Batch) -> tuple[Array, Array]:
-        """Of the likelihoods; and how much the auxiliary rows still resemble the data."""
+        """The estimated log likelihood ratio, and how much the auxiliary rows resemble the data."""
         (start_key, key), xp, data = backend(key).split(key), backend(key).xp, new.visible
         chains = start(start_key, new.model, self.kernel, new.rows, data)
         drawn = advance(key, new.model, self.kernel, chains, self.num_steps, tune=False)[1].values
@@ -103,13 +111,14 @@ class Exchange(Kernel[ExchangeState, Batch | None]):
 
 
 def _by_chain(target: Posterior, values: Values) -> Values:
+    """Merge the plates' axes into the last one, so that each chain has one flat vector a site."""
     shape = batch_shape_of(values)
     chains = shape[: len(shape) - len(target.plate_shape)]
     return tree_map(lambda x: x.reshape((*chains, -1)), values)
 
 
 def _correlation(both: Values) -> Array:
-    """Between the two sets of rows, pooled over the units."""
+    """The correlation between the data and the auxiliary rows, pooled over the units."""
     rows = [x.reshape((2, -1, x.shape[-1])) for x in both.values()]
     centered = [x - x.mean(1)[:, None] for x in rows]
     product, first, second = (

@@ -14,8 +14,10 @@ from ebmppl.kernels.base import Info, Kernel, KernelState, Tune, batch_shape_of
 
 
 class FastWeightsState(NamedTuple):
+    """The state of `FastWeights`: the inner kernel's state, and each chain's fast weights."""
+
     inner: KernelState
-    """With an axis of one row after the chains' axes, as a `Shift` for each chain needs."""
+    """The inner kernel's state, with an axis of one row after the chains', as a `Shift` needs."""
     fast: Shift
     rates: Shift
     """The moments of the data, with the hidden layers at their posterior."""

@@ -21,10 +21,12 @@ _MAX_VALUES = 2**28
 
 
 class HerdingState(NamedTuple):
+    """The state of `Herding`: the last values, the data, and each chain's weights and errors."""
+
     values: Values
     data: Values
     shift: Shift
-    """How far each chain's weights have moved from the model's."""
+    """The change in each chain's weights from the model's."""
     owed: Shift
     """The data's moments less the samples', summed over the `count` steps since warm-up."""
     count: Array
@@ -81,10 +83,12 @@ class Herding(Kernel[HerdingState, Batch | None]):
         def contrast(shifted: Target) -> Array:
             return shifted.log_density(rows).mean(-1) - shifted.log_density(top)[..., 0]
 
-        gap = state.shift.moments(target, contrast)
-        push = target.ops.grad(lambda shift: shift.centered(target, means).dot(gap), state.shift)
+        difference = state.shift.moments(target, contrast)
+        push = target.ops.grad(
+            lambda shift: shift.centered(target, means).dot(difference), state.shift
+        )
         kept = 1 - tune * 1.0
-        owed, count = state.owed.pushed(gap, kept, kept), kept * (state.count + 1)
+        owed, count = state.owed.pushed(difference, kept, kept), kept * (state.count + 1)
         values = {name: x[..., 0, :] for name, x in top.items()}
         new = HerdingState(
             values, state.data, state.shift.pushed(push, self.step_size), owed, count
@@ -104,7 +108,7 @@ class Herding(Kernel[HerdingState, Batch | None]):
         return self._climbed(key, posterior, blank)
 
     def _climbed(self, key: Key, target: Target, values: Values) -> Values:
-        """Coordinate ascent, which never lowers the score."""
+        """Climb from `values` by coordinate ascent, which never lowers the score."""
 
         def sweep(_: Any, values: Values) -> Values:
             values = dict(values)

@@ -20,7 +20,7 @@ _SHORT = 0.3
 
 @dataclass(frozen=True)
 class Hamiltonian(Move):
-    """It runs on the free energy of `sites`. The layers in `summed` are then drawn afresh."""
+    """An HMC move on the free energy of `sites`. The layers in `summed` are then drawn afresh."""
 
     sites: tuple[str, ...]
     summed: tuple[str, ...]

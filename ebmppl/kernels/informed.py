@@ -26,18 +26,24 @@ _LANGEVIN_ACCEPTANCE = 0.574
 
 @dataclass(frozen=True)
 class _Informed(Move):
+    """A Metropolis–Hastings move on one discrete site, whose proposal follows the gradient."""
+
     site: str
 
     @abstractmethod
     def _logits(self, gains: Array, is_current: Array, tuning: Any) -> Array:
-        """Shaped (..., draws, options), from figures shaped (..., groups, states).
+        """The proposal's logits, shaped (..., draws, options).
 
-        `gains` is half the estimated rise in log density, and −∞ for a change that is ruled out.
+        The arguments are shaped (..., groups, states). `gains` is half the estimated rise in log
+        density, and −∞ for a change that is ruled out.
         """
 
     @abstractmethod
     def _new_states(self, picks: Array, is_current: Array) -> Array:
-        """Marks shaped (..., groups, states), from the option that each draw picked."""
+        """A mask of each group's proposed state, from the option that each draw picked.
+
+        It is shaped (..., groups, states).
+        """
 
     def _adapted(self, tuning: Any, probability: Array, tune: Tune) -> Any:
         return tuning
@@ -110,6 +116,7 @@ class ManyChanges(_Informed):
 
 
 def _gains(layer: Layer, states: Array, x: Array, gradient: Array) -> tuple[Array, Array]:
+    """Half the estimated rise in log density for each state of each group, and which is current."""
     xp, grouped = backend(x).xp, layer.family.grouped
     steps = states - grouped(x)[..., None, :]
     gains = 0.5 * (steps * grouped(gradient)[..., None, :]).sum(-1)

@@ -12,11 +12,16 @@ from ebmppl.kernels.base import Tune
 from ebmppl.kernels.metropolis import gain
 
 _MAX_GROWTH = math.log(10)
-"""A gap is at most ten times the one below it. Parallel tempering divides a log density by β and
-multiplies it by the gap above, which would otherwise magnify its rounding error."""
+"""The log of the greatest ratio of a gap to the one below it.
+
+Parallel tempering divides a log density by β and multiplies it by the gap above, which would
+otherwise magnify its rounding error.
+"""
 
 
 class Ladder(NamedTuple):
+    """Inverse temperatures, held as the logs of their relative gaps, with a count of updates."""
+
     log_gaps: Array
     count: Array
 

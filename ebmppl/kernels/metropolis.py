@@ -12,17 +12,17 @@ from ebmppl.kernels.base import Tune
 T = TypeVar("T")
 
 _MIN_GAIN = 0.01
-"""Adaptation never dies away, so that it keeps up with a model in training."""
+"""The floor under an update's size, so that adaptation keeps up with a model in training."""
 
 
 def acceptance(log_ratio: Array) -> Array:
-    """min(1, ratio), and 0 where the ratio is NaN."""
+    """The acceptance probability min(1, ratio), which is 0 where the ratio is NaN."""
     xp = backend(log_ratio).xp
     return xp.where(log_ratio >= 0, 1.0, xp.where(log_ratio < 0, xp.exp(log_ratio), 0.0))
 
 
 def accepted(key: Key, probability: Array, proposed: T, current: T) -> T:
-    """For each copy, the proposed values with this probability, and else the current ones."""
+    """Take each copy's proposed values with this probability, and else keep the current ones."""
     ops = backend(key)
     takes = ops.uniform(key, tuple(probability.shape), probability) < probability
     return tree_map(lambda new, old: ops.xp.where(takes[..., None], new, old), proposed, current)
@@ -34,12 +34,14 @@ def gain(count: Array) -> Array:
 
 
 class StepSize(NamedTuple):
+    """The log of each copy's step size, and the number of times that it has been tuned."""
+
     log: Array
     count: Array
 
     @classmethod
     def of(cls, log: float, x: Array) -> StepSize:
-        """One for each copy of the flat values `x`."""
+        """A first step size, exp(`log`), for each copy of the flat values `x`."""
         zero = backend(x).xp.zeros_like(x[..., 0])
         return cls(zero + log, zero)
 
@@ -63,9 +65,9 @@ class Scales(NamedTuple):
     def adapted(self, x: Values, excess_acceptance: Array, tune: Tune) -> Scales:
         # Old draws fade as the cube of their age, so that the start is soon forgotten.
         rate = (tune * (0.001 + 3 / (30 + self.step.count)))[..., None]
-        gaps = tree_map(lambda x, mean: x - mean, x, self.mean)
+        deviations = tree_map(lambda x, mean: x - mean, x, self.mean)
         return Scales(
             self.step.adapted(excess_acceptance, tune),
-            tree_map(lambda mean, gap: mean + rate * gap, self.mean, gaps),
-            tree_map(lambda v, gap: (1 - rate) * (v + rate * gap * gap), self.variance, gaps),
+            tree_map(lambda mean, d: mean + rate * d, self.mean, deviations),
+            tree_map(lambda v, d: (1 - rate) * (v + rate * d * d), self.variance, deviations),
         )

@@ -14,15 +14,15 @@ from ebmppl.kernels.parents import redraw_parent
 
 
 class Move(ABC):
-    """It is reversible, unless it says otherwise in `reversed`."""
+    """An update of some layers given the rest. It is reversible, unless it overrides `reversed`."""
 
     @property
     @abstractmethod
     def name(self) -> str:
-        """The key of its tuning in the state."""
+        """The key of the move's tuning in the kernel's state."""
 
     def init(self, values: Values) -> Any:
-        """Its first tuning, or None."""
+        """The move's first tuning, or None if it has none."""
         return None
 
     def reversed(self) -> Self:
@@ -32,11 +32,13 @@ class Move(ABC):
     def __call__(
         self, key: Key, target: Target, values: Values, tuning: Any, tune: Tune
     ) -> tuple[Values, Any, Info]:
-        """The layers that it changed, its new tuning, and its figures."""
+        """Make the move, and return the layers that changed, the new tuning and the statistics."""
 
 
 @dataclass(frozen=True)
 class ExactDraw(Move):
+    """A Gibbs update of one conjugate layer."""
+
     site: str
     is_reversed: bool = False
 

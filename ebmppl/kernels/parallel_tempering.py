@@ -22,14 +22,16 @@ _UNSEEN, _RISING, _FALLING = 0, 1, 2
 
 
 class LadderState(NamedTuple):
+    """The state of parallel tempering: a replica on each rung, the ladder, and the round trips."""
+
     replicas: ChainState
-    """With a leading axis of rungs, from the hottest to the target."""
+    """The inner kernel's state, with a leading axis of rungs from the hottest to the target."""
     ladder: Ladder
     hot: dict[str, Natural]
     is_due: Array
-    """For each gap, whether its swap is tried at the next step."""
+    """Whether the swap across each gap is tried at the next step."""
     headings: Array
-    """For each replica, which end it has last come from."""
+    """The end of the ladder from which each replica has last come."""
     round_trips: Array
 
     @property
@@ -49,6 +51,7 @@ class LadderKernel(Kernel[S, D]):
     can_be_a_block = False
 
     def _first_ladder(self, target: Target, values: Values, data: Batch | None) -> LadderState:
+        """The first state of the ladder, with every replica at `values`."""
         ops, size, like = target.ops, self.num_temperatures, target.offset
         stacked = tree_map(lambda x: ops.xp.broadcast_to(x, (size, *x.shape)), values)
         zeros = ops.asarray(np.zeros((size, *batch_shape_of(values)), np.int32))
@@ -69,7 +72,7 @@ class LadderKernel(Kernel[S, D]):
         return state.ladder.betas if self.betas is None else backend(like).asarray(self.betas, like)
 
     def _refreshed(self, key: Key, reference: Target, replicas: ChainState) -> ChainState:
-        """Whatever the kernel, forget the past at the hot end."""
+        """Redraw any replica at β = 0 exactly, so that it forgets its past whatever the kernel."""
         if self.betas is not None and self.betas[0] > 0:
             return replicas
         fresh = reference.sample(key, (1, *batch_shape_of(replicas.values)[1:]))
@@ -80,7 +83,10 @@ class LadderKernel(Kernel[S, D]):
     def _swap(
         self, key: Key, state: LadderState, log_ratios: Array, tune: Tune
     ) -> tuple[LadderState, Array, Info]:
-        """The new state, where each replica came from, and the figures of the ladder."""
+        """Try the swaps that are due.
+
+        Returns the new state, where each replica came from, and the statistics of the ladder.
+        """
         ops, xp, batch_shape = backend(key), backend(key).xp, tuple(state.round_trips.shape)
         rates, betas = acceptance(log_ratios), self._betas(state)
         is_due = state.is_due.reshape((-1, *(1,) * len(batch_shape)))
@@ -107,7 +113,7 @@ class LadderKernel(Kernel[S, D]):
 
 @dataclass(frozen=True)
 class ParallelTempering(LadderKernel[LadderState, Batch | None]):
-    """The rungs lie on the geometric path, and all the replicas step as one batch."""
+    """Parallel tempering on the geometric path, with all the replicas stepping as one batch."""
 
     def init(self, target: Target, values: Values, data: Batch | None) -> LadderState:
         return self._first_ladder(target, values, data)
@@ -141,7 +147,7 @@ class ParallelTempering(LadderKernel[LadderState, Batch | None]):
 
 
 def _sources(swaps: Array) -> Array:
-    """For each rung and copy, the flat index of the replica that comes to it."""
+    """The flat index of the replica that comes to each rung of each copy."""
     ops = backend(swaps)
     shape = (len(swaps) + 1, *swaps.shape[1:])
     own = ops.xp.arange(math.prod(shape)).reshape(shape)
@@ -151,6 +157,7 @@ def _sources(swaps: Array) -> Array:
 
 
 def _swapped(x: Array, sources: Array) -> Array:
+    """Move each replica's part of `x` to its new rung."""
     flat = x.reshape((-1, *x.shape[sources.ndim :]))
     return backend(x).take(flat, sources.reshape((-1,)), axis=0).reshape(x.shape)
 

@@ -16,16 +16,16 @@ from ebmppl.density.target import Target, total
 from ebmppl.density.terms import Layer
 
 Child = tuple[Link, Array, Array]
-"""A link, its drive as it stands, and the atoms of the group in hand."""
+"""A link, its linear predictor as it stands, and the atoms of the group in hand."""
 
 
 def redraw_parent(
     key: Key, layer: Layer, links: tuple[Link, ...], x: Array, is_reversed: bool
 ) -> Array:
-    """Normal codes are drawn jointly, and any others a group at a time.
+    """Redraw a layer that has children: Normal codes jointly, and any others a group at a time.
 
-    `layer` is under all its other terms, and each link has its child's value. The drives are kept
-    up to date as units change, so a whole pass costs as much as a few matmuls.
+    `layer` is under all its other terms, and each link has its child's value. The linear predictors
+    are kept up to date as units change, so a whole pass costs as much as a few matmuls.
     """
     ops, family, count = backend(key), layer.family, layer.num_groups
     if family.is_gaussian:
@@ -52,10 +52,12 @@ def redraw_parent(
 
 
 def _mixed(x: Array, atoms: Array) -> Array:
+    """The sum of a group's atoms, weighted by `x`."""
     return x * atoms[0] if len(atoms) == 1 else x @ atoms
 
 
 def _by_listing(key: Key, group: Layer, children: list[Child], old: Array) -> Array:
+    """Draw a discrete group by scoring each of its states."""
     ops = backend(key)
     states = ops.asarray(group.family.states, old)
     each = states.reshape((len(states), *(1,) * (old.ndim - 1), -1))

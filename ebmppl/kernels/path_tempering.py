@@ -17,6 +17,8 @@ from ebmppl.kernels.parallel_tempering import LadderKernel, LadderState
 
 
 class PathState(NamedTuple):
+    """The state of `PathTempering`: the ladder's state, and the path on which its rungs lie."""
+
     ladder: LadderState
     path: Polyline
 
@@ -27,7 +29,7 @@ class PathState(NamedTuple):
 
 @dataclass(frozen=True)
 class PathTempering(LadderKernel[PathState, Polyline]):
-    """Each rung has weights of its own, so they are visited in turn.
+    """Parallel tempering on a `Polyline`, whose rungs have their own weights and so step in turn.
 
     Swaps are tested on the free energy, and the layers that it sums out are then drawn afresh.
     """

@@ -21,7 +21,7 @@ _MAX_JUMPS = 10
 class SpikeJumps(Move):
     """Propose a random pool afresh from the layer's own distribution, a few times over.
 
-    No gradient crosses the gap between a spike and its slab. HMC moves the slabs that are on.
+    No gradient leads from a spike to its slab. HMC moves the slabs that are on.
     """
 
     site: str

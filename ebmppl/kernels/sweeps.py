@@ -20,16 +20,18 @@ from ebmppl.kernels.spike_jumps import SpikeJumps
 
 @dataclass(frozen=True)
 class Sweep(PlainKernel):
-    """Continuous layers are drawn exactly if they are conjugate, and together by HMC if not.
+    """A kernel that updates each layer in turn.
 
-    Layers outside the target's core are summed out meanwhile, and then drawn from the top down.
+    Continuous layers are drawn exactly if they are conjugate, and together by HMC if not. Layers
+    outside the target's core are summed out meanwhile, and then drawn from the top down.
     """
 
     num_leapfrog_steps: int = 10
     is_reversed: bool = False
 
     @abstractmethod
-    def discrete_moves(self, site: str, is_conjugate: bool) -> list[Move]: ...
+    def discrete_moves(self, site: str, is_conjugate: bool) -> list[Move]:
+        """The moves that update the discrete layer `site`."""
 
     def reversed(self) -> Self:
         return replace(self, is_reversed=not self.is_reversed)
@@ -53,6 +55,7 @@ class Sweep(PlainKernel):
         return ChainState(values, tuning), {"lp": target.log_density(values), **info}
 
     def _moves(self, target: Target) -> list[Move]:
+        """The moves of one sweep, in order."""
         moves, continuous = [], []
         for name in sweep_order(target):
             is_conjugate = name not in target.non_conjugate
@@ -72,10 +75,10 @@ class Sweep(PlainKernel):
 
 
 def _worth_summing(target: Target, moving: list[str], exact: list[str]) -> tuple[str, ...]:
-    """The layers for HMC to sum out: of those with exact draws, some that are coupled to its own.
+    """The layers for HMC to sum out: some of the `exact` ones that are coupled to the `moving`.
 
-    A layer whose own distribution they set is left alone, since in natural form it could be too
-    narrow, beside its mean, for the sum to keep its precision.
+    A layer whose own distribution the moving ones set is left alone, since in natural form it could
+    be too narrow, beside its mean, for the sum to keep its precision.
     """
     rest = target.remainder
     children, coupled = ((), ()) if rest is None else (rest.children, rest.coupled)
@@ -90,26 +93,35 @@ def _worth_summing(target: Target, moving: list[str], exact: list[str]) -> tuple
 
 @dataclass(frozen=True)
 class GibbsWithGradients(Sweep):
+    """A sweep that proposes one change to each discrete layer, guided by the gradient."""
+
     def discrete_moves(self, site: str, is_conjugate: bool) -> list[Move]:
         return [OneChange(site)]
 
 
 @dataclass(frozen=True)
 class DiscreteLangevin(Sweep):
+    """A sweep that proposes many changes at once to each discrete layer, guided by the gradient."""
+
     def discrete_moves(self, site: str, is_conjugate: bool) -> list[Move]:
         return [ManyChanges(site)]
 
 
 @dataclass(frozen=True)
 class BlockGibbs(Sweep):
+    """A sweep that draws each conjugate layer exactly from its conditional."""
+
     def discrete_moves(self, site: str, is_conjugate: bool) -> list[Move]:
-        """The second proposal needs no tuning, and moves where the first is too bold."""
+        """An exact draw for a conjugate layer, and else two proposals that follow the gradient.
+
+        The second proposal needs no tuning, and moves where the first is too bold.
+        """
         return [ExactDraw(site)] if is_conjugate else [ManyChanges(site), OneChange(site)]
 
     def step(
         self, key: Key, target: Target, state: ChainState, tune: Tune
     ) -> tuple[ChainState, Info]:
-        """Where every draw is exact, the log density comes from the same matmuls."""
+        """Take one sweep. If every draw is exact, the log density comes from the same matmuls."""
         if target.remainder is not None or target.links or target.non_conjugate:
             return super().step(key, target, state, tune)
         order = sweep_order(target)[:: -1 if self.is_reversed else 1]
@@ -118,8 +130,8 @@ class BlockGibbs(Sweep):
         for name, layer_key in zip(order, backend(key).split(key, len(order)), strict=True):
             x = old.pop(name)
             # The layers already redrawn are final, and their fields count each coupling once.
-            settled = target.with_fields(target[name], new)
-            layer, coupling = target.with_fields(settled, old), target.self_coupling(name)
+            under_new = target.with_fields(target[name], new)
+            layer, coupling = target.with_fields(under_new, old), target.self_coupling(name)
             new[name], within = redraw(layer_key, layer, coupling, x, self.is_reversed)
-            terms += [settled.score(new[name])] + ([] if within is None else [within])
+            terms += [under_new.score(new[name])] + ([] if within is None else [within])
         return ChainState(new, state.tuning), {"lp": total(terms)}

@@ -17,6 +17,8 @@ from ebmppl.kernels.metropolis import acceptance, accepted
 
 
 class TransitionsState(NamedTuple):
+    """The state of `TemperedTransitions`: the cold chain, and the ladder with its tuning."""
+
     cold: ChainState
     tunings: dict[str, Any]
     """The kernel's tuning on each rung between the two ends, from hot to cold."""
@@ -60,7 +62,11 @@ class TemperedTransitions(Kernel[TransitionsState, Batch | None]):
             return target.log_density(values) - reference.log_density(values)
 
         def walk(key: Key, values: Values, is_cooling: bool) -> tuple[Values, Array, Any]:
-            """The last values, and from hot to cold, U across each gap and each rung's tuning."""
+            """Step through the rungs, in one direction.
+
+            Returns the last values, U across each gap from hot to cold, and each rung's tuning in
+            the order of the visits.
+            """
             kernel = self.kernel.reversed() if is_cooling else self.kernel
 
             def visit(carry: tuple[Key, Values, Any]) -> tuple[Any, Any]:

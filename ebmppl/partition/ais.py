@@ -19,7 +19,7 @@ from ebmppl.kernels.base import ChainState, compiled_advance, compiled_start
 from ebmppl.kernels.sweeps import BlockGibbs
 
 _CHUNK_RUNGS = 200
-"""Rungs between two reports of progress. Their increments are added up in float64."""
+"""The number of rungs between two reports of progress. Chunks' increments are added in float64."""
 _PILOT_SWEEPS, _PILOT_HMC_SWEEPS = 200, 60
 
 
@@ -39,7 +39,7 @@ class Weights(NamedTuple):
 
     @property
     def effective_size(self) -> np.ndarray:
-        """How many runs of equal weight would be as informative."""
+        """The number of runs of equal weight that would be as informative."""
         return len(self.log) / (np.exp(self.log - self.log_mean) ** 2).mean(0)
 
 
@@ -51,7 +51,7 @@ def anneal(
     report: Callable[[int], object],
     start: Values | None = None,
 ) -> Weights:
-    """Weights whose mean is an unbiased estimate of the total mass of the route's target.
+    """Run AIS, for weights whose mean is an unbiased estimate of the mass of the path's target.
 
     `report` is called with the number of rungs climbed since its last call. From a `start` at the
     target, and with `betas` that fall, the weights estimate the inverse of that mass instead.
@@ -67,7 +67,7 @@ def anneal(
 
 
 def unsummed(target: Target, values: Values) -> Values:
-    """Those of the layers that a run must carry. The others are summed out of its weight."""
+    """The values of the layers that a run must carry. The others are summed out of its weight."""
     summed = summable(target)
     return {name: values[name] for name in target.names if name not in summed}
 
@@ -80,7 +80,7 @@ def climb(
     batch_shape: Shape,
     report: Callable[[int], object] = lambda count: None,
 ) -> tuple[ChainState, np.ndarray]:
-    """The runs at the last of the `betas`, and what their log weights gained on the way."""
+    """Anneal runs through `betas`, and return their last state and their gain in log weight."""
     ops, log_weights = backend(key), np.zeros(batch_shape)
     for done in range(0, len(betas) - 1, _CHUNK_RUNGS):
         count = min(_CHUNK_RUNGS, len(betas) - 1 - done)
@@ -100,7 +100,7 @@ def pilot_moments(key: Key, target: Target, batch_shape: Shape) -> dict[str, Mom
 
 
 def pilot(key: Key, target: Target, batch_shape: Shape) -> ChainState:
-    """Gibbs chains after a short run."""
+    """The state of Gibbs chains after a short run on `target`, which also tunes them."""
     key, start_key = backend(key).split(key)
     state = compiled_start(start_key, target, BlockGibbs(), batch_shape, {})
     count = _PILOT_HMC_SWEEPS if target.needs_hmc else _PILOT_SWEEPS
@@ -137,6 +137,7 @@ def _climb(
 def _rung(
     key: Key, path: TemperingPath, state: ChainState, low: Array, high: Array, batch_shape: Shape
 ) -> tuple[ChainState, Array]:
+    """Take the runs from β = `low` to `high`, and return their state and gain in log weight."""
     ops = backend(key)
     summed_key, kept_key = ops.split(key)
     below, above = path.given(state.values, low, high)

@@ -19,11 +19,11 @@ from ebmppl.posteriors.amortized import log_weight
 from ebmppl.posteriors.base import VariationalInference, WeightedInference
 
 _LADDER_POWER = 4
-"""A posterior narrows fastest near the prior, so the rungs crowd there."""
+"""The power that crowds the rungs near the prior, where a posterior narrows fastest."""
 
 
 def annealed_bound(batches: Iterable[Batch], settings: Settings) -> Estimate:
-    """AIS from the prior, for each row (Wu, Burda, Salakhutdinov and Grosse 2017).
+    """Bound each row's log mass by AIS from the prior (Wu, Burda, Salakhutdinov and Grosse 2017).
 
     The weights are unbiased, so the log of their mean is too low on average.
     """
@@ -63,17 +63,19 @@ def guided_bound(
 
 @compiled()
 def _analytic(batch: Batch, guide: WeightedInference) -> Array:
+    """The guide's lower bound for each row, in closed form."""
     assert isinstance(guide.inference, VariationalInference)
     return bound.lower_bound(batch.posterior, guide.inference.factors(batch, guide.weights))
 
 
 @compiled("count")
 def _sampled(key: Key, batch: Batch, guide: WeightedInference, count: int) -> Array:
+    """The log importance weights of `count` draws from the guide, shaped (count, rows)."""
     assert isinstance(guide.inference, VariationalInference)
-    posterior, sampler = batch.posterior, guide.inference.sampler(batch, guide.weights)
+    posterior, draw = batch.posterior, guide.inference.sampler(batch, guide.weights)
 
     def one(key: Key) -> tuple[Key, Array]:
         key, draw_key = backend(key).split(key)
-        return key, log_weight(posterior, *sampler(draw_key, batch.rows))
+        return key, log_weight(posterior, *draw(draw_key, batch.rows))
 
     return backend(key).scan(one, key, count)[1]

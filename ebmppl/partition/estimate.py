@@ -1,4 +1,4 @@
-"""A figure together with how far it can be trusted."""
+"""An estimate, together with how far it can be trusted."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ class Estimate:
     """A log partition function or a log-likelihood, in nats per row.
 
     Attributes:
-        value: the figure; the mean over the rows, where there are any.
-        stderr: its Monte Carlo standard error, 0 when exact. It says nothing of how the figure
+        value: the estimate; the mean over the rows, where there are any.
+        stderr: its Monte Carlo standard error, 0 when exact. It says nothing of how the value
             would vary with other data.
         method: "exact", "ais", "raise", "importance" or "variational". A bound whose log Z was
             estimated too names both, as in "variational+ais".
         is_bound: whether the unnormalized term is only a lower bound; a sampled one is low on
             average. Either way, AIS tends to put log Z low, which flatters a likelihood.
-        per_row: the figure for each row, or None for a log Z that all rows share.
+        per_row: the value for each row, or None for a log Z that all rows share.
     """
 
     value: float
@@ -30,7 +30,7 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Three standard errors to either side, the convention for AIS."""
+        """The interval of three standard errors to either side, the convention for AIS."""
         return self.value - 3 * self.stderr, self.value + 3 * self.stderr
 
     def __float__(self) -> float:

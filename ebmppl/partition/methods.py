@@ -28,20 +28,22 @@ _MAX_STATE_VALUES = 2**22
 """The most unit values in one batch of AIS runs, where rows can be taken a few at a time."""
 
 DataSummary = Callable[[], tuple[Batch, dict[str, Moments]]]
-"""Returns some rows of the data, and the moments of the visible layers over all of them."""
+"""A function that returns some rows of the data, and the visible layers' moments over all rows."""
 
 _exact_log_mass = compiled()(exact.log_mass)
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings for estimating a log mass: the method, key, effort and processes."""
+
     method: str
     key: Key
     num_chains: int
     num_temperatures: int
     progress_bar: bool
     processes: ProcessGroup
-    """Its workers share the chains."""
+    """The process group that shares the chains."""
 
     def __post_init__(self) -> None:
         check_count("num_chains", self.num_chains, minimum=2)
@@ -49,6 +51,7 @@ class Settings:
 
     @property
     def own_chains(self) -> slice:
+        """The chains that this process runs."""
         return self.processes.share(int(self.num_chains), "num_chains")
 
     def is_exact(self, target: Target) -> bool:
@@ -64,7 +67,7 @@ def estimate_log_mass(
     data: DataSummary | None = None,
     snapshots: Sequence[Target] = (),
 ) -> Estimate:
-    """The log mass of one model, or of one for each row, in consecutive `blocks` of rows.
+    """Estimate the log mass of one model, or of one for each row, in consecutive `blocks` of rows.
 
     Annealing passes through the targets of `snapshots`, if there are any.
     """
@@ -111,7 +114,7 @@ def _reversed(
     if data is None or data()[0].known:
         raise ValueError(
             "Reverse AIS starts from whole rows of the data, and needs one log Z for all of them. "
-            'Pass data that have no covariates or gaps, or use method="ais".'
+            'Pass data that have no covariates or missing values, or use method="ais".'
         )
     ops, batch, processes = target.ops, data()[0], settings.processes
     pilot_key, start_key, key = ops.split(processes.own_key(settings.key), 3)
@@ -137,7 +140,7 @@ def _progress(num_steps: int, settings: Settings) -> Any:
 def summarized(
     log_masses: np.ndarray, stderrs: Any, method: str, like: Array, is_bound: bool = False
 ) -> Estimate:
-    """From figures for independent rows, or one for all."""
+    """Build an `Estimate` from the log masses of independent rows, or from one for all of them."""
     stderr = float(np.linalg.norm(stderrs)) / log_masses.size
     per_row = backend(like).asarray(log_masses, like) if log_masses.ndim else None
     return Estimate(float(log_masses.mean(dtype=np.float64)), stderr, method, is_bound, per_row)
@@ -149,7 +152,7 @@ def annealed(
     path: Callable[[Key, Target], TemperingPath],
     betas: np.ndarray,
 ) -> list[np.ndarray]:
-    """AIS on each of the `blocks`, along its own `path`.
+    """Run AIS on each of the `blocks`, along its own `path`.
 
     Returns the log masses, their standard errors, and the effective numbers of runs.
     """
@@ -166,6 +169,7 @@ def annealed(
 
 
 def _parts(target: Target, num_chains: int) -> Iterator[Target]:
+    """Split a target by rows, where it can be, so that each part's runs fit in memory."""
     if len(target.batch_shape) != 1 or target.remainder is not None:
         yield target
         return
@@ -179,6 +183,7 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _warn_if_uneven(num_chains: int, effective: float) -> None:
+    """Warn if a few runs hold most of the importance weight."""
     if effective < max(_MIN_EFFECTIVE_SHARE * num_chains, min(_MIN_EFFECTIVE_RUNS, num_chains / 2)):
         warn(
             f"A few AIS weights dominate: the {num_chains} runs count for only {effective:.1f} of "

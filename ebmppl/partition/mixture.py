@@ -28,7 +28,7 @@ def applies(target: Target, visible: Values) -> bool:
 
 @compiled()
 def weighted_draws(key: Key, target: Target, visible: Values) -> tuple[Values, Array]:
-    """A draw for each row, of the layers that `summable` leaves, and its log weight."""
+    """Draw the layers that `summable` leaves, once for each row, with each draw's log weight."""
     ops, rows = backend(key), batch_shape_of(visible)
     start_key, sweep_key, draw_key, hidden_key = ops.split(key, 4)
     chains = start(start_key, target, BlockGibbs(), rows, visible)

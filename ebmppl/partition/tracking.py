@@ -28,19 +28,24 @@ _PULL = 0.2
 """The share of the way to each stage that the moving average goes."""
 _COUNTERS = "_anchors_left", "_anchored_variance", "_strikes", "largest_loss"
 _ANCHOR_SHARE = 0.25
-"""Of the rungs, for a climb from independent units."""
+"""The share of the rungs that goes to a climb from independent units."""
 _MAX_ANCHORS, _MAX_VARIANCE = 3, 0.25**2
 _MAX_STRIKES, _HOPELESS = 2, 10.0
-"""Draws near the data are given up once they fall this many nats short, this often in a row."""
+"""The limits on draws near the data.
+
+They are given up once they fall `_HOPELESS` nats short, `_MAX_STRIKES` times in a row.
+"""
 _MIN_ANCHOR_RUNGS, _MIN_RUNGS = 100, 10
 
 
 class _Runs(NamedTuple):
+    """A weighted set of annealing runs, and the target that they have reached."""
+
     target: Target
     values: Values
     log_weights: np.ndarray
     log_z: float = 0.0
-    """This and its variance are what the weights had gathered when they were last evened out."""
+    """The log Z that the weights had gathered when last evened out. `variance` is its variance."""
     variance: float = 0.0
 
     @property
@@ -51,7 +56,9 @@ class _Runs(NamedTuple):
 
 
 class Tracker:
-    """Spends `num_rungs` in all, and up to half as many again if its error grows.
+    """An estimator of log Z at each stage of training.
+
+    It spends `num_rungs` in all, and up to half as many again if its error grows.
 
     Errors add up from stage to stage, and a mode that the runs have lost stays lost. So other runs
     challenge them: some drawn near the data, and at times a new set from independent units. A log
@@ -73,7 +80,7 @@ class Tracker:
     def update(
         self, target: Target, visible: Values, moments: Callable[[], Mapping[str, Moments]]
     ) -> Estimate:
-        """Log Z of the next stage, given some data. `moments` gives roughly those of its units."""
+        """Estimate log Z of the next stage, given some data and roughly its units' `moments`."""
         self._tune(target)
         followed = [] if self._runs is None else [self._follow(self._runs, target)]
         found = followed + self._near_the_data(target, visible, followed)
@@ -98,7 +105,10 @@ class Tracker:
         }
 
     def restore(self, saved: dict[str, Any], like: Target) -> None:
-        """`like` is the model at any params. Between two stages, any reference serves."""
+        """Restore a `saved` state, given the model at any params as `like`.
+
+        Between two stages, any reference serves.
+        """
         self._reference, scouts = own_reference(like), None
         if like.non_conjugate:
             scouts = compiled_start(self._key, like, BlockGibbs(), _RUNS, {})
@@ -121,6 +131,7 @@ class Tracker:
         )
 
     def _anchor(self, target: Target, moments: Mapping[str, Moments]) -> _Runs:
+        """Anneal a new set of runs to `target`, from independent units with these moments."""
         self._reference = matched_reference(target, moments)
         path, end = _along(self._reference, target, 0.0, target, 1.0)
         values = ais.unsummed(target, ais.draw(self._next_key(), self._reference, _RUNS))
@@ -133,6 +144,7 @@ class Tracker:
         return runs
 
     def _near_the_data(self, target: Target, visible: Values, followed: list[_Runs]) -> list[_Runs]:
+        """A list of one set of runs drawn near the data, or of none if that doesn't apply."""
         if not (followed and self._strikes < _MAX_STRIKES and mixture.applies(target, visible)):
             return []
         values, log_weights = mixture.weighted_draws(self._next_key(), target, visible)
@@ -142,7 +154,7 @@ class Tracker:
         return [near]
 
     def _tune(self, target: Target) -> None:
-        """Chains of their own keep the step sizes up to date."""
+        """Keep the step sizes up to date, on chains of their own."""
         if self._scouts is not None:
             settings = BlockGibbs(), self._scouts, _MIN_RUNGS
             self._scouts = compiled_advance(self._next_key(), target, *settings, tune=True)[1]
@@ -150,12 +162,13 @@ class Tracker:
             self._scouts = ais.pilot(self._next_key(), target, _RUNS)
 
     def _climbed(self, runs: _Runs, path: Polyline, betas: np.ndarray, end: Target) -> _Runs:
+        """Anneal `runs` along `path` through `betas`, to the target `end`."""
         state = ChainState(runs.values, {} if self._scouts is None else self._scouts.tuning)
         state, gained = ais.climb(self._next_key(), path, state, betas, _RUNS)
         return runs._replace(target=end, values=state.values, log_weights=runs.log_weights + gained)
 
     def _resampled(self, runs: _Runs) -> _Runs:
-        """Systematically, if the weights have grown uneven or there are too many."""
+        """Resample the runs systematically, if their weights are uneven or there are too many."""
         weights, (count,) = ais.Weights(runs.log_weights), _RUNS
         if len(weights.log) == count and not weights.effective_size < count / 2:
             return runs
