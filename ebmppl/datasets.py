@@ -45,15 +45,16 @@ class Patches(NamedTuple):
 def load_patches(
     size: int = 12, num_train: int = 25_600, num_test: int = 5000, *, standardize: bool = True
 ) -> Patches:
-    """Random grey patches of six pictures that ship with scikit-image, in float32.
+    """Load random grey patches of six pictures that ship with scikit-image, in float32.
 
     The test patches come from the right-hand fifth of each picture, and share no pixel with the
     training patches. The same arguments give the same patches.
 
     Args:
         size: the side of a patch, up to 64.
-        num_train, num_test: how many to take.
-        standardize: whether each gets mean 0 and variance 1. If not, grey levels run from 0 to 1.
+        num_train, num_test: the numbers of patches to take.
+        standardize: whether each patch gets mean 0 and variance 1. If not, grey levels run from 0
+            to 1.
     """
     try:
         import skimage.color
@@ -76,6 +77,7 @@ def load_patches(
 def _patches(
     pictures: tuple[np.ndarray, ...], size: int, count: int, standardize: bool
 ) -> np.ndarray:
+    """Cut `count` flat patches from the pictures in turn, at places drawn from a fixed seed."""
     rng, patches = np.random.default_rng(0), np.empty((count, size * size))
     for i, picture in enumerate(pictures):
         windows = np.lib.stride_tricks.sliding_window_view(picture, (size, size))
@@ -94,7 +96,8 @@ def whitener(num_components: int, *, contrast_floor: float = 0.04) -> Any:
     Fit it on the training patches alone. Its last step's `inverse_transform` maps back to pixels.
 
     Args:
-        num_components: how many to keep, and fewer than the pixels: each patch's mean is gone.
+        num_components: the number of principal components to keep. It must be below the number of
+            pixels, since each patch's mean is removed.
         contrast_floor: a patch less its mean is divided by √(its variance + contrast_floor²), so
             that the noise of a flat one isn't blown up. The default suits grey levels from 0 to 1.
     """
@@ -114,7 +117,7 @@ def _contrast(patches: np.ndarray, floor: float) -> np.ndarray:
 
 
 def load_digits() -> Splits:
-    """scikit-learn's 8x8 digits (Alpaydin and Kaynak), with grey levels from 0 to 1 in float32.
+    """Load scikit-learn's 8x8 digits (Alpaydin and Kaynak), as float32 grey levels from 0 to 1.
 
     Every fifth of the 1,797 images is held out. They ship with scikit-learn.
     """
@@ -124,7 +127,7 @@ def load_digits() -> Splits:
 
 
 def load_mnist(path: str | os.PathLike[str] | None = None) -> Splits:
-    """MNIST (LeCun, Cortes and Burges), with grey levels from 0 to 255 in uint8.
+    """Load MNIST (LeCun, Cortes and Burges), with grey levels from 0 to 255 in uint8.
 
     Args:
         path: an `.npz` file with the keys train, test, train_labels and test_labels (or Keras's
@@ -178,7 +181,10 @@ def _from_npz(path: Path) -> list[np.ndarray]:
 
 
 def _find_idx(folder: Path, stem: str) -> Path:
-    """Some unpackers turn "images-idx3" into "images.idx3", or add a folder of the same name."""
+    """Find the IDX file named `stem` in `folder`.
+
+    Some unpackers turn "images-idx3" into "images.idx3", or add a folder of the same name.
+    """
     pattern = f"{stem.replace('-idx', '?idx')}-ubyte*"
     files = [
         p
@@ -191,7 +197,11 @@ def _find_idx(folder: Path, stem: str) -> Path:
 
 
 def _read_idx(path: Path) -> np.ndarray:
-    """Two zero bytes, 8 for uint8, the number of axes, their big-endian sizes, and the values."""
+    """Read an IDX file of bytes, gzipped or not.
+
+    It holds two zero bytes, 8 for uint8, the number of axes, their big-endian sizes, and the
+    values.
+    """
     content = path.read_bytes()
     if content.startswith(b"\x1f\x8b"):  # by content, since browsers unzip and keep the name
         try:
@@ -211,6 +221,7 @@ def _read_idx(path: Path) -> np.ndarray:
 
 
 def _checked(source: object, arrays: list[np.ndarray]) -> Splits:
+    """Check that the images and labels have MNIST's shapes and ranges, and flatten the images."""
     images, labels = arrays[:2], arrays[2:]
     for x, y in zip(images, labels, strict=True):
         if math.prod(x.shape[1:]) != _MNIST_PIXELS or y.shape != x.shape[:1] or not len(x):

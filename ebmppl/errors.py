@@ -14,14 +14,14 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class EbmpplWarning(UserWarning):
-    """A result was produced, but there is reason not to trust it."""
+    """The warning that a result was produced, but that there is reason not to trust it."""
 
 
 class DivergenceError(FloatingPointError):
-    """Training blew up.
+    """The error raised when training diverges.
 
     Attributes:
-        step: the number of the update at which it was noticed.
+        step: the number of the update at which the divergence was noticed.
         result: a `FitResult` that holds the last parameters known to be good.
     """
 
@@ -32,7 +32,7 @@ class DivergenceError(FloatingPointError):
 
 
 class FitInterrupted(KeyboardInterrupt):
-    """Ctrl-C stopped `fit`.
+    """The exception raised when Ctrl-C stops `fit`.
 
     Attributes:
         result: a `FitResult` that holds the work done.
@@ -96,5 +96,5 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
 
 
 def quoted(names: Any) -> str:
-    """Names as they appear in a message: `'v', 'h'`."""
+    """Format names as they appear in a message: `'v', 'h'`."""
     return ", ".join(repr(name) for name in names) or "none"

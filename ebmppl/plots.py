@@ -22,12 +22,12 @@ _TRACKED = ("log_likelihood", "elbo", "log_joint", "log_partition")
 def filters(
     weight: Any, image_shape: tuple[int, int] | None = None, *, num_filters: int = 100
 ) -> Any:
-    """Each hidden unit's weights as an image, on one scale: red is positive, and blue negative.
+    """Plot each hidden unit's weights as an image, on one scale: red is positive, blue negative.
 
     Args:
         weight: a matrix shaped (pixels, units).
         image_shape: an image's height and width; by default it is square.
-        num_filters: the most to show, from the strongest down.
+        num_filters: the largest number of units to show, from the strongest down.
     """
     matrix = to_numpy(weight)
     if matrix.ndim != 2:
@@ -53,13 +53,13 @@ def chains(
     num_chains: int = 8,
     num_draws: int = 16,
 ) -> Any:
-    """A strip of images for each chain, evenly spaced in time. A stuck chain repeats itself.
+    """Plot a strip of images for each chain, evenly spaced in time. A stuck chain repeats itself.
 
     Args:
         draws: the result of `run_chains`, or anything that `to_arviz` takes.
         site: the site to show; by default the largest.
         image_shape: an image's height and width; by default the site's own, or a square.
-        num_chains, num_draws: the most to show.
+        num_chains, num_draws: the largest numbers of chains and of draws to show.
     """
     sites = arrays_of(draws)[0]
     site = max(sites, key=lambda name: sites[name].size) if site is None else site
@@ -76,11 +76,13 @@ def chains(
 
 
 def traces(draws: Any, *, num_chains: int = 4) -> Any:
-    """The log density, each site's mean and the slowest projection. Chains that mix overlap.
+    """Plot the log density, each site's mean and the slowest projection, draw by draw.
+
+    Chains that mix overlap.
 
     Args:
         draws: the result of `run_chains`, or anything that `to_arviz` takes.
-        num_chains: the most to show.
+        num_chains: the largest number of chains to show.
     """
     series = _summaries(draws)
     figure, panels = _panels(len(series))
@@ -92,7 +94,7 @@ def traces(draws: Any, *, num_chains: int = 4) -> Any:
 
 
 def autocorrelation(draws: Any, *, max_lag: int = 100) -> Any:
-    """The autocorrelation of the series that `traces` shows.
+    """Plot the autocorrelation of the series that `traces` shows.
 
     It is taken about the mean of all chains, so for chains in different modes it never falls to 0.
 
@@ -113,7 +115,7 @@ def autocorrelation(draws: Any, *, max_lag: int = 100) -> Any:
 
 
 def ladder(draws: Any) -> Any:
-    """A tempered run's inverse temperatures, and the swap rate across each gap.
+    """Plot a tempered run's inverse temperatures, and the swap rate between neighbouring rungs.
 
     Args:
         draws: a run of `ParallelTempering` or `TemperedTransitions`.
@@ -135,9 +137,9 @@ def ladder(draws: Any) -> Any:
 
 
 def learning_curves(result: Any) -> Any:
-    """Each figure of a training run by epoch, with its held-out twin where there is one.
+    """Plot each metric of a training run by epoch, with its held-out value where there is one.
 
-    Those that rest on a tracked log Z have a band of three standard errors.
+    Metrics that rest on a tracked log Z have a band of three standard errors.
 
     Args:
         result: the result of `fit`, or its `history`.
@@ -163,7 +165,7 @@ def learning_curves(result: Any) -> Any:
 
 
 def _summaries(draws: Any) -> dict[str, np.ndarray]:
-    """Scalar series, shaped (chain, draw)."""
+    """The scalar series that summarize a run, by label, each shaped (chain, draw)."""
     sites, stats = arrays_of(draws)
     means = {f"mean of {n}": x.reshape(*x.shape[:2], -1).mean(-1) for n, x in sites.items()}
     series = ({"log density": stats["lp"]} if "lp" in stats else {}) | means

@@ -29,7 +29,10 @@ _HOSTS = ["numpyro", "pyro"]
 
 
 class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, ABC):
-    """Its params are held in NumPy, so that it pickles and copies as any estimator does."""
+    """The base of the transformers, which trains a model by `ebm.fit` and returns its codes.
+
+    The params are held in NumPy, so that it pickles and copies as any estimator does.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         X, ebm = validate_data(self, X, dtype=[np.float64, np.float32]), _on(self.host)
         options = self._options(ebm, X)
         result = ebm.fit(
-            self._declared(ebm),
+            self._unfitted_model(ebm),
             self._rows(X),
             num_epochs=self.num_epochs,
             batch_size=self.batch_size,
@@ -67,7 +70,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def model_(self) -> Any:
         """The fitted model, for `run_chains` and the rest of the host's module."""
         check_is_fitted(self, "params_")
-        return _on(self.host).with_params(self._declared(_on(self.host)), self.params_)
+        return _on(self.host).with_params(self._unfitted_model(_on(self.host)), self.params_)
 
     @property
     def _n_features_out(self) -> int:
@@ -88,16 +91,18 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     @abstractmethod
     def _rows(self, X: np.ndarray) -> np.ndarray:
-        """As the model takes them."""
+        """Convert `X` to the rows that the model takes."""
 
     @abstractmethod
-    def _declared(self, ebm: ModuleType) -> Any: ...
+    def _unfitted_model(self, ebm: ModuleType) -> Any: ...
 
     @abstractmethod
     def _codes(self, ebm: ModuleType, rows: np.ndarray) -> Any: ...
 
 
 class _Boltzmann(_Transformer):
+    """The base of the RBM and the DBM, whose visible units are Bernoulli or Normal."""
+
     visible: str
 
     def score(self, X: Any, y: Any = None) -> float:
@@ -161,7 +166,7 @@ class RBM(_Boltzmann):
     def components_(self) -> np.ndarray:
         return self.params_["W"].T
 
-    def _declared(self, ebm: ModuleType) -> Any:
+    def _unfitted_model(self, ebm: ModuleType) -> Any:
         kind = ebm.models.RBM if self.visible_ == "bernoulli" else ebm.models.GaussianRBM
         return kind(self.n_features_in_, self.n_components)
 
@@ -173,11 +178,12 @@ class DBM(_Boltzmann):
     """A deep Boltzmann machine, trained jointly. `transform` gives its top layer's means.
 
     Args:
-        hidden_layer_sizes: from the bottom up.
+        hidden_layer_sizes: the number of units in each hidden layer, from the bottom up.
         visible, num_epochs, batch_size, learning_rate, host, random_state: as for `RBM`.
 
     Attributes:
-        components_: the top weights, with a row for each top unit. The others are as for `RBM`.
+        components_: the top weights, with a row for each top unit.
+        params_, history_, model_: as for `RBM`.
     """
 
     def __init__(
@@ -198,18 +204,21 @@ class DBM(_Boltzmann):
     def components_(self) -> np.ndarray:
         return self.params_[f"W{len(self.hidden_layer_sizes)}"].T
 
-    def _declared(self, ebm: ModuleType, visible: str | None = None) -> Any:
+    def _unfitted_model(self, ebm: ModuleType, visible: str | None = None) -> Any:
         sizes = [self.n_features_in_, *self.hidden_layer_sizes]
         return ebm.models.DBM(sizes, visible=visible or self.visible_)
 
     def _codes(self, ebm: ModuleType, rows: np.ndarray) -> Any:
-        """Normal units give the hidden ones the same field, and may hold grey levels."""
-        model = ebm.with_params(self._declared(ebm, "normal"), self.params_)
+        """The top layer's means, found with Normal visible units.
+
+        Those give the hidden units the same field as Bernoulli ones, and may hold grey levels.
+        """
+        model = ebm.with_params(self._unfitted_model(ebm, "normal"), self.params_)
         return ebm.encode(model, rows)[f"h{len(self.hidden_layer_sizes)}"]
 
 
 class SparseCoding(_Transformer):
-    """A dictionary of unit atoms. `transform` minimizes ½|x − mean_ − h D|² + alpha |h|₁.
+    """Sparse coding with unit atoms. `transform` minimizes ½|x − mean_ − h D|² + alpha |h|₁.
 
     Args:
         n_components: the number of atoms.
@@ -254,14 +263,14 @@ class SparseCoding(_Transformer):
     def _rows(self, X: np.ndarray) -> np.ndarray:
         return (X - self.mean_) / self.scale_
 
-    def _declared(self, ebm: ModuleType) -> Any:
+    def _unfitted_model(self, ebm: ModuleType) -> Any:
         prior_scale = self.scale_ / check_positive("alpha", self.alpha)
         return ebm.models.SparseCoding(
             self.n_features_in_, self.n_components, prior_scale=prior_scale
         )
 
     def _guide(self, ebm: ModuleType) -> Any:
-        return ebm.MAPGuide(self._declared(ebm))
+        return ebm.MAPGuide(self._unfitted_model(ebm))
 
     def _codes(self, ebm: ModuleType, rows: np.ndarray) -> Any:
         return ebm.encode(self.model_, rows, ebm.with_params(self._guide(ebm), self.params_))["h"]
@@ -271,11 +280,11 @@ class PSD(SparseCoding):
     """Predictive sparse decomposition: `SparseCoding`, with codes from one pass of an encoder."""
 
     def _guide(self, ebm: ModuleType) -> Any:
-        return ebm.PSDGuide(self._declared(ebm))
+        return ebm.PSDGuide(self._unfitted_model(ebm))
 
 
 def from_bernoulli_rbm(estimator: BernoulliRBM, host: str | None = None) -> Any:
-    """A fitted `sklearn.neural_network.BernoulliRBM` as a `models.RBM`, to sample and score here.
+    """Convert a fitted `sklearn.neural_network.BernoulliRBM` to a `models.RBM` with its params.
 
     Args:
         estimator: the fitted estimator.
@@ -290,6 +299,7 @@ def from_bernoulli_rbm(estimator: BernoulliRBM, host: str | None = None) -> Any:
 
 
 def _on(host: str | None) -> ModuleType:
+    """Import ebmppl's module for `host`, or by default for the first host that is installed."""
     host = host or next((name for name in _HOSTS if importlib.util.find_spec(name)), _HOSTS[0])
     check_choice("host", host, _HOSTS)
     return importlib.import_module(f"ebmppl.{host}")

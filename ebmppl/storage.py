@@ -24,7 +24,7 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def write(path: Path, content: Mapping[str, Any]) -> None:
-    """Replace `path` at one stroke, so that a kill or a full disk leaves what was there."""
+    """Write `content` to `path` atomically, so that a kill or a full disk leaves the old file."""
     arrays: dict[str, np.ndarray] = {}
     outline = json.dumps(_encoded(content, "", arrays))
     data = safetensors.numpy.save(arrays, {"ebmppl_version": str(VERSION), "tree": outline})
@@ -40,7 +40,7 @@ def write(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read(path: Path, as_hosts: Callable[[np.ndarray], Any]) -> dict[str, Any]:
-    """What was written. The arrays that were a host's go through `as_hosts`."""
+    """Read the tree that `write` saved. The arrays that were a host's go through `as_hosts`."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -66,6 +66,8 @@ def _check_version(path: Path, version: str | None) -> None:
 
 
 def _encoded(x: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
+    """The JSON outline of `x`. Its arrays go into `arrays`, named by their place in the tree."""
+
     def child(key: Any, value: Any) -> Any:
         return _encoded(value, f"{place}/{key}".removeprefix("/"), arrays)
 
@@ -85,6 +87,7 @@ def _encoded(x: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def _plain_array(x: Any, place: str, is_numpy: bool) -> np.ndarray:
+    """Convert `x` to a contiguous, little-endian NumPy array of real numbers, or refuse it."""
     refusal = f"{place} can't be saved: only real arrays, numbers, dicts, lists and tuples can"
     try:
         array = np.asarray(x) if is_numpy else backend(x).to_numpy(x)
@@ -98,6 +101,8 @@ def _plain_array(x: Any, place: str, is_numpy: bool) -> np.ndarray:
 
 
 def _decoded(node: Any, fetch: Callable[[str], np.ndarray], as_hosts: Callable[..., Any]) -> Any:
+    """Rebuild a tree from its JSON outline, with the arrays that `fetch` gives by name."""
+
     def child(node: Any) -> Any:
         return _decoded(node, fetch, as_hosts)
 

@@ -71,8 +71,11 @@ class DBN(Hosted, Stackable):
         return [{"model": RBM.on(self.host)(*pair)} for pair in pairwise(self.layer_sizes)]
 
     def warm_start(self, learned: list[Params]) -> Params:
-        """An RBM that is wide enough starts as the one below it upside down, so the bound starts at
-        that one's likelihood."""
+        """The starting params of the next RBM.
+
+        One that is wide enough starts as the one below it upside down, so the bound starts at that
+        one's likelihood.
+        """
         level, xp = len(learned), self.host.ops.xp
         if not level or (spare := self.layer_sizes[level + 1] - self.layer_sizes[level - 1]) < 0:
             return {}

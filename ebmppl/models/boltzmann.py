@@ -14,7 +14,7 @@ from ebmppl.ppl.language.primitives import couple, data_plate
 
 @dataclass(frozen=True)
 class BoltzmannMachine(Hosted):
-    """Binary units with every pair coupled (Ackley, Hinton and Sejnowski 1985).
+    """A Boltzmann machine (Ackley, Hinton and Sejnowski 1985): binary units, every pair coupled.
 
     p(v, h) ∝ exp(b'v + ½ v'Lv + c'h + ½ h'Jh + v'Wh), where L and J are symmetric, so that each
     pair counts once, and their diagonals are left out. With no hidden units it is fully visible.

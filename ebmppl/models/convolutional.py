@@ -29,6 +29,8 @@ from ebmppl.ppl.stacking.pretraining import Options, Stackable
 
 @dataclass(frozen=True)
 class Filtered(Hosted):
+    """The base of the models whose weights are filters, slid over an image."""
+
     image_shape: Sequence[int]
     num_filters: int
     filter_size: int
@@ -122,12 +124,13 @@ class ConvolutionalDBN(Hosted, Stackable):
     """Convolutional RBMs, each coupled to the pools of the one below (Lee et al. 2009).
 
     As in that paper it is undirected throughout, and `ebm.pretrain(model, data)` stacks the RBMs'
-    weights as they are. Codes and samples then use evidence from above as well as below.
+    weights as they are. Codes and samples then use input from above as well as below.
 
     Sites: "v", "h1", "h2" and so on. Params: "b", and "W1", "c1", "W2", "c2" and so on.
 
     Args:
-        layers: each a `ConvolutionalRBM`, from the bottom up. Its images are the pooled maps below.
+        layers: the `ConvolutionalRBM`s, from the bottom up. Each takes the pooled maps of the one
+            below as its images.
     """
 
     layers: Sequence[Any]

@@ -16,6 +16,8 @@ from ebmppl.ppl.language.primitives import couple, data_plate
 
 @dataclass(frozen=True)
 class _MeanAndCovariance(Hosted, ABC):
+    """The base of the mcRBM and mPoT, which differ only in their covariance units."""
+
     num_visible: int
     num_mean: int
     num_covariance: int
@@ -57,8 +59,8 @@ class MeanCovarianceRBM(_MeanAndCovariance):
     logits "c" of h.
 
     Args:
-        num_mean: at 0 there is no h, and this is the covariance RBM.
-        pool_size: the filters for each unit of g. P starts by giving each unit its own.
+        num_mean: the number of mean units. At 0 there is no h, and this is the covariance RBM.
+        pool_size: the number of filters for each unit of g. P starts by giving each unit its own.
     """
 
     def _covariance_units(self) -> Array:
@@ -71,12 +73,13 @@ class MeanProductOfT(_MeanAndCovariance):
 
     Summing g out leaves a product of Student's t experts, (1 + ½ (vC)² P)^−concentration.
 
-    Sites and params: as there, with "concentration" (num_covariance,) in place of "d".
+    Sites and params: as for `MeanCovarianceRBM`, with "concentration" (num_covariance,) in place
+    of "d".
 
     Args:
-        num_mean: at 0 there is no h, and this is the product of t (Welling, Hinton and Osindero
-            2003), times one broad Normal.
-        pool_size: as there.
+        num_mean: the number of mean units. At 0 there is no h, and this is the product of t
+            (Welling, Hinton and Osindero 2003), times one broad Normal.
+        pool_size: the number of filters for each unit of g.
     """
 
     def _covariance_units(self) -> Array:

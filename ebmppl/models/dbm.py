@@ -30,7 +30,8 @@ class DBM(Hosted, Stackable):
     −3.
 
     Args:
-        layer_sizes: from the visible layer up, as in [784, 500, 1000].
+        layer_sizes: the number of units in each layer, from the visible layer up, as in
+            [784, 500, 1000].
         visible: "bernoulli", or "normal" with a scale of 1, for standardized data.
         num_labels: the number of classes, or 0 for no label layer.
     """
@@ -66,10 +67,11 @@ class DBM(Hosted, Stackable):
                 couple(host, "yh", y, weight(host, "U", self.num_labels, sizes[-1]), below)
 
     def learners(self) -> list[Options]:
-        """An inner layer has two neighbours in the DBM, and one in an RBM.
+        """The options for `fit` that pre-train each RBM of the stack, from the bottom up.
 
-        So the bottom RBM has two tied copies of its visible layer, the top one of its hidden layer,
-        and those between are halved afterwards.
+        An inner layer has two neighbours in the DBM, and one in an RBM. So the bottom RBM has two
+        tied copies of its visible layer, the top one of its hidden layer, and those between are
+        halved afterwards.
         """
         host, pairs = self.host, list(pairwise(self.layer_sizes))
         if len(pairs) == 1:
@@ -84,7 +86,10 @@ class DBM(Hosted, Stackable):
         return [{"model": bottom, "objective": short_chains}, *({"model": rbm} for rbm in upper)]
 
     def stacked(self, learned: list[Params]) -> tuple[Params, None]:
-        """Each inner layer's field is then the mean of those that its two RBMs gave it."""
+        """Assemble the DBM's params from those that its RBMs learned.
+
+        Each inner layer's field is then the mean of those that its two RBMs gave it.
+        """
         top, xp = len(learned), self.host.ops.xp
         params = {"b": learned[0]["b"], f"c{top}": learned[-1]["c"]}
         for k, rbm in enumerate(learned, start=1):
@@ -100,8 +105,11 @@ class DBM(Hosted, Stackable):
 
 
 def _hidden_bias(host: Host, name: str, size: int) -> Array:
-    """Centering keeps a unit's mean near its start. Units that are mostly off vary little, so mean
-    field loses less by ignoring how they vary together."""
+    """A param for hidden biases, which start at −3 so that the units are mostly off.
+
+    Centering keeps a unit's mean near its start. Units that are mostly off vary little, so mean
+    field loses less by ignoring how they vary together.
+    """
     return host.param(name, host.ops.xp.zeros(size) - 3)
 
 

@@ -64,7 +64,7 @@ class Decoder(Hosted):
 
 
 class Classifier(ShownAsCalled, Hosted):
-    """y ~ OneHot(network(x)), so that `fit` can fine-tune a network on rows and one-hot labels.
+    """A classifier, y ~ OneHot(network(x)), for fine-tuning a network on rows and one-hot labels.
 
     `ebm.fit(model, (x, y))` trains it, and `ebm.encode(result.model, (x, None))["y"]` gives the
     class probabilities.
@@ -72,8 +72,8 @@ class Classifier(ShownAsCalled, Hosted):
     Sites: "y". Params: the network's weights, under their own names.
 
     Args:
-        network: gives logits. It is the result of `ebm.unroll`, or a module of your own as for
-            `AmortizedGuide`. A copy is trained.
+        network: the network that gives the logits: the result of `ebm.unroll`, or a module of your
+            own as for `AmortizedGuide`. A copy is trained.
     """
 
     def __init__(self, network: Any) -> None:

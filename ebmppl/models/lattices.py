@@ -22,7 +22,7 @@ from ebmppl.ppl.language.primitives import couple, data_plate, reshape
 
 
 class _Field(ShownAsCalled, Hosted):
-    """Nodes of one family. Each edge couples the like units of its two nodes."""
+    """A Markov random field of nodes of one family. Each edge couples its two nodes' like units."""
 
     def __init__(
         self, family: Family, shape: Any, coupling: Any, logits: Any, edges: Any, periodic: bool
@@ -58,7 +58,9 @@ class _Field(ShownAsCalled, Hosted):
 
 
 class Ising(_Field):
-    """Spins of −1 or +1, with p(s) ∝ exp(Σ coupling · sᵢsⱼ + Σ field · sᵢ), over edges and nodes.
+    """The Ising model: spins of −1 or +1, with p(s) ∝ exp(Σ coupling · sᵢsⱼ + Σ field · sᵢ).
+
+    The sums run over the edges and over the nodes.
 
     The one site, "s", has the given `shape`. Without a `coupling`, the model is for learning: its
     params are "J", one for each row of its attribute `edges`, and unless a field is given, "b",
@@ -87,7 +89,7 @@ class Ising(_Field):
 
 
 class Potts(_Field):
-    """Nodes with one of several states, and p(s) ∝ exp(Σ coupling · [sᵢ = sⱼ] + Σ field[i, sᵢ]).
+    """The Potts model: p(s) ∝ exp(Σ coupling · [sᵢ = sⱼ] + Σ field[i, sᵢ]), for categorical sᵢ.
 
     The one site, "s", is `OneHot`, shaped (*shape, num_states). Without a `coupling`, the params
     are "J", one for each row of the attribute `edges`, and unless a field is given, "b", the field.
@@ -113,6 +115,7 @@ class Potts(_Field):
 
 
 def _lattice(shape: Shape, periodic: bool) -> np.ndarray:
+    """The edges between a lattice's nearest neighbours, shaped (edges, 2)."""
     nodes, edges = np.arange(math.prod(shape)).reshape(shape), []
     for axis, size in enumerate(shape):
         pairs = np.stack([nodes, np.roll(nodes, -1, axis)], axis=-1)

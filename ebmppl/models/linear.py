@@ -15,6 +15,8 @@ from ebmppl.ppl.language.primitives import data_plate
 
 @dataclass(frozen=True)
 class _FactorModel(Hosted, ABC):
+    """The base of the linear factor models: h ~ prior, and v ~ Normal(h @ D + b, noise_scale)."""
+
     num_visible: int
     num_factors: int
 

@@ -77,7 +77,8 @@ class SpikeSlabSparseCoding(Hosted):
     (num_visible,); "spike_logits", "slab_loc" and "slab_scale" (num_atoms,); and "noise_scale" ().
 
     Args:
-        spike_rate, slab_scale, noise_scale: where those params start. They suit standardized data.
+        spike_rate, slab_scale, noise_scale: the starting values of those params. The defaults suit
+            standardized data.
     """
 
     num_visible: int

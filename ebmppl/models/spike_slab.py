@@ -34,7 +34,7 @@ class SpikeSlabRBM(Hosted):
 
     Args:
         num_hidden: the number of spikes.
-        pool_size: the consecutive slabs that share each spike.
+        pool_size: the number of consecutive slabs that share each spike.
         mu: if False, the plain form, with neither "mu" nor "phi". Then v's own precision is raised
             by the square of W's largest singular value, which leaves less room for heavy tails.
     """
@@ -82,7 +82,7 @@ class ConvolutionalSpikeSlabRBM(Filtered):
 
     Args:
         image_shape: (channels, height, width), or (height, width).
-        pool_size: the consecutive filters that share a spike at each place.
+        pool_size: the number of consecutive filters that share a spike at each place.
     """
 
     _: KW_ONLY

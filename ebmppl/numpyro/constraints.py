@@ -14,6 +14,8 @@ from ebmppl.ppl.language.distributions import has_unit_rows, unit_rows
 
 
 class InFamily(constraints.Constraint):
+    """The constraint that a value lies in a unit family's support."""
+
     def __init__(self, family: Family) -> None:
         self.family = family
 
@@ -61,7 +63,7 @@ unit_norm = _UnitNorm()
 
 
 class _Normalize(Transform):
-    """It is no bijection, so it serves params only."""
+    """The transform that scales rows to length 1. It is no bijection, so it serves params only."""
 
     domain, codomain = constraints.real_vector, unit_norm
 

@@ -16,6 +16,8 @@ from ebmppl.ppl.language import distributions as shared
 
 
 class _Discrete(Distribution):
+    """The base of the discrete distributions, whose support can be enumerated."""
+
     _ops = jax_backend
     has_enumerate_support = True
 

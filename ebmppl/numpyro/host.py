@@ -28,12 +28,16 @@ from ebmppl.ppl.host.site_info import SiteInfo
 
 
 class _Intercept(Messenger):
+    """A handler that calls `before` and `after` on each message."""
+
     def __init__(self, before: Hook, after: Hook) -> None:
         super().__init__()
         self.process_message, self.postprocess_message = before, after
 
 
 class NumPyroHost:
+    """The `Host` that runs models on NumPyro and JAX."""
+
     name = "numpyro"
 
     @property
@@ -156,7 +160,10 @@ class NumPyroHost:
         return value
 
     def svi_value(self, message: Message, seen: set[str]) -> Any:
-        """Were the statement itself let through, `SVI` would start from the guide's value."""
+        """The value that a running `SVI` substitutes for a param, or else the message's own.
+
+        Were the statement itself let through, `SVI` would start from the guide's value.
+        """
         held = of_numpyro.substituted_values()
         return next((x[message["name"]] for x in held if message["name"] in x), message["value"])
 
@@ -180,7 +187,10 @@ class NumPyroHost:
         return numpyro.validation_enabled(False)
 
     def allowing_pins(self) -> AbstractContextManager[Any]:
-        """NumPyro refuses infinite logits along with NaN, which `check_target` still refuses."""
+        """A context that allows infinite logits, which pin their units.
+
+        NumPyro refuses them along with NaN, which `check_target` still refuses.
+        """
         kinds = dist.BernoulliLogits, distributions.Spin, distributions.OneHot
         return of_numpyro.unchecked_logits(*kinds)
 
@@ -195,6 +205,6 @@ HOST: Host = NumPyroHost()
 
 
 class OnNumPyro(Hosted):
-    """Gives a shared class its host."""
+    """The mixin that gives a shared class NumPyro as its host."""
 
     host = HOST

@@ -25,19 +25,21 @@ Kwargs = dict[str, Any] | None
 
 
 class MCMCState(NamedTuple):
+    """The state that NumPyro's `MCMC` carries from step to step, and collects fields from."""
+
     z: dict[str, Array]
     """The value of each free site."""
     lp: Array
     """The unnormalized log density."""
     stats: Info
-    """The kernel's other figures."""
+    """The kernel's other statistics."""
     kernel_state: KernelState
     warmup_left: Array
     rng_key: RawKey
 
 
 class NumPyroKernel(BoundKernel, MCMCKernel):
-    """Any of our kernels as an `MCMCKernel`.
+    """An ebmppl kernel as NumPyro's `MCMCKernel`.
 
     The state holds no weights, and `sample` reads the model for itself, so nothing goes stale
     when the arguments change. That reading is compiled away.
@@ -47,7 +49,7 @@ class NumPyroKernel(BoundKernel, MCMCKernel):
     sample_field = "z"
     default_fields = ("z", "lp", "stats")
     _sample_fn = None
-    """While this is None, `MCMC` calls `init` for a resumed run too, which checks its arguments."""
+    """An attribute left as None, so that `MCMC` calls `init` to check a resumed run's arguments."""
 
     def init(
         self,
@@ -94,7 +96,7 @@ class NumPyroKernel(BoundKernel, MCMCKernel):
             return step_one(state) if is_prng_key(state.rng_key) else jax.vmap(step_one)(state)
 
     def refresh(self, state: MCMCState, model_args: Args, model_kwargs: Kwargs) -> MCMCState:
-        """A step reads nothing that depends on the other blocks from the state."""
+        """Return the state unchanged: a step reads nothing from it that depends on other blocks."""
         return state
 
     def wrap_model(self, wrapper: Callable[[Model], Model]) -> Self:
@@ -113,13 +115,13 @@ class NumPyroKernel(BoundKernel, MCMCKernel):
         return wrapped
 
     def run_model(self, call: Call) -> None:
-        """With true draws, since `Gibbs` starts its chains from them."""
+        """Run the model with true draws, since `Gibbs` starts its chains from them."""
         args, kwargs = self.model_reader().converted(call)
         self.model_fn(*args, **kwargs)
 
 
 def _wrapped(traced: TracedModel, state: Any, info: Info, left: Array, key: RawKey) -> MCMCState:
-    """Discrete sites are integers, as NumPyro's own are."""
+    """Pack a kernel's state as an `MCMCState`. Discrete sites are integers, as NumPyro's are."""
     z = {name: traced.to_site(name, x) for name, x in state.values.items()}
     for layer in traced.target.layers:
         if layer.family.is_discrete:

@@ -31,6 +31,8 @@ class DeferredUnit(Unit):
 
 
 class NumPyroRegistry(Registry):
+    """The `Registry` that reads NumPyro's messages and distributions."""
+
     dist = dist
     our_dist = distributions
     normalized_modules = "numpyro.distributions", "ebmppl."

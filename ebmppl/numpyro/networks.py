@@ -14,6 +14,7 @@ from ebmppl.posteriors.networks import Network
 
 
 def network(module: Any) -> Network | None:
+    """Adapt a Flax or Equinox module as a `Network`, or return None for anything else."""
     kinds: dict[str, Callable[[Any], Network]] = {
         "flax.linen": _Linen,
         "flax.nnx": _NNX,
@@ -26,15 +27,19 @@ def network(module: Any) -> Network | None:
 
 
 def _named(tree: Any) -> Weights:
+    """The leaves of a pytree, by their dotted paths."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
 
 def _filled(tree: Any, weights: Weights) -> Any:
+    """A pytree like `tree`, whose leaves come from `weights` by their dotted paths."""
     return jax.tree.unflatten(jax.tree.structure(tree), [weights[name] for name in _named(tree)])
 
 
 class _Linen(Network):
+    """A Flax Linen module as a `Network`."""
+
     def __init__(self, module: Any) -> None:
         self._module = module
 
@@ -53,6 +58,8 @@ class _Linen(Network):
 
 
 class _NNX(Network):
+    """A Flax NNX module as a `Network`, in evaluation mode."""
+
     def __init__(self, module: Any) -> None:
         from flax import nnx
 
@@ -71,6 +78,8 @@ class _NNX(Network):
 
 
 class _Equinox(Network):
+    """An Equinox module as a `Network`, in inference mode and mapped over the rows."""
+
     def __init__(self, module: Any) -> None:
         import equinox
 

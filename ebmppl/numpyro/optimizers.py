@@ -15,7 +15,7 @@ from ebmppl.ppl.host.protocol import LossFunction, Params, R
 
 
 class NumPyroOptimizer:
-    """`host.Optimizer` for anything that NumPyro's `SVI` takes."""
+    """The `Optimizer` that wraps any optimizer that NumPyro's `SVI` takes."""
 
     def __init__(self, optimizer: Any) -> None:
         try:
@@ -46,12 +46,15 @@ class NumPyroOptimizer:
         return self._optim.update(gradients, state, value=value), value, extra
 
     def with_rows(self, state: Any, name: str, is_new: Array, rows: Array) -> Any:
-        """Every optimizer holds its params as leaves, and hands back the same objects."""
+        """Replace the rows `is_new` of the param `name` in the optimizer's state.
+
+        Every optimizer holds its params as leaves, and hands back the same objects.
+        """
         old = self._optim.get_params(state)[name]
         return jax.tree.map(lambda x: jnp.where(is_new[:, None], rows, x) if x is old else x, state)
 
     def end_epoch(self, loss: float) -> None:
-        """NumPyro's schedules count steps by themselves."""
+        """Do nothing, since NumPyro's schedules count steps by themselves."""
 
     def saved(self, state: Any) -> Any:
         return jax_backend.saved(state)

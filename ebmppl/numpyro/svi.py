@@ -26,7 +26,10 @@ _CHAINS = "ebmppl_chains"
 
 @dataclass(frozen=True)
 class _Guide:
-    """Declares the chains as a mutable site, which is the only state that `SVI.init` keeps."""
+    """The guide given to `SVI`, which declares the inner guide's weights and any chains.
+
+    The chains are a mutable site, which is the only state that `SVI.init` keeps.
+    """
 
     objective: NumPyroObjective
     inner: BoundGuide | None
@@ -48,16 +51,16 @@ class _Guide:
 
 
 class NumPyroObjective(BoundObjective, ELBO):
-    """Any of our objectives as the loss of `SVI`."""
+    """An ebmppl objective as the loss of NumPyro's `SVI`."""
 
     host = HOST
     can_infer_discrete = True
     num_particles = 1
     pinned: set[str] | None = None
-    """Found as `SVI` starts, since a compiled step can't look at a bias."""
+    """The sites with pinned units, found as `SVI` starts: a compiled step can't look at a bias."""
 
     def guide(self, guide: BoundGuide | None = None) -> Model:
-        """What to give `SVI` beside this objective: `guide`, if any, and any persistent chains."""
+        """Make the guide to give `SVI`, which holds `guide`, if any, and any persistent chains."""
         return _Guide(self, self._checked_guide(guide))
 
     def loss(
@@ -108,7 +111,10 @@ class NumPyroObjective(BoundObjective, ELBO):
 
 
 def _one_or_nan(traced: TracedModel) -> Array:
-    """Under `jit` a batch can't be refused, so one outside its support makes the loss NaN."""
+    """A factor for the loss: 1, or NaN if the batch lies outside its support.
+
+    Under `jit` a batch can't be refused.
+    """
     batch = traced.batch
     inside = [batch.model[name].family.contains(x).all() for name, x in batch.visible.items()]
     return jnp.where(jnp.stack(inside).all(), 1.0, jnp.nan)

@@ -1,1 +1,1 @@
-"""Learning rules, one a file, as pure functions of a `Batch`."""
+"""Training objectives, one a file, as pure functions of a `Batch`."""

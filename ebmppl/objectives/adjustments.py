@@ -17,6 +17,8 @@ from ebmppl.posteriors.sparsity import sparsity_penalty
 
 @dataclass(frozen=True)
 class Adjustments:
+    """The optional terms of a contrastive objective: enhanced gradient, sparsity, weight decay."""
+
     enhanced_gradient: bool = False
     sparsity_target: float | None = None
     sparsity_weight: float = 1.0
@@ -51,7 +53,7 @@ class Adjustments:
             )
 
     def loss(self, batch: Batch, phase: Phase, chains: Values) -> Array | float:
-        """What to add to each row's loss."""
+        """The term that the adjustments add to each row's loss."""
         terms: list[Array] = [0.0]
         if self.enhanced_gradient:
             terms.append(_enhancement(batch, phase, chains))
@@ -72,7 +74,7 @@ def _switched(batch: Batch) -> list[str]:
 
 
 def _rates(posterior: Target, name: str, means: Values) -> Array:
-    """The chance that each unit is on, given the row and the other hidden units' means."""
+    """The probability that each unit is on, given the row and the other hidden units' means."""
     layer = posterior.conditional(name, means)
     if (coupling := posterior.self_coupling(name)) is not None:
         layer = layer.shifted(coupling.field_from(name, means[name]))

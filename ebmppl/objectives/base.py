@@ -1,4 +1,4 @@
-"""What every objective is."""
+"""The interface of an objective, and the bases of the two-phase and the chain-free ones."""
 
 from __future__ import annotations
 
@@ -16,32 +16,34 @@ from ebmppl.posteriors.base import MAX_TRAINING_BITS, Inference, Phase, Summed, 
 
 
 class Step(NamedTuple):
+    """The result of one step of an objective."""
+
     loss: Array
-    """For each row, a figure to lower. Its value may mean nothing, but its gradient does."""
+    """The loss of each row. Its value may mean nothing, but its gradient is the one to descend."""
     state: Any
     codes: Values
-    """The guide's, with no gradient."""
+    """The guide's codes, with no gradient."""
 
 
 class Objective(ABC):
-    """A rule that learns a model's parameters."""
+    """A training objective: a loss for a model's parameters, and any state that it carries."""
 
     is_in_nats: ClassVar[bool] = True
     """Whether a sound loss is of the size of a log-likelihood."""
     sums_missing: ClassVar[bool] = True
-    """Whether it can work on rows with gaps as they are."""
+    """Whether it can sum missing values out, and so take incomplete rows as they are."""
 
     is_persistent: ClassVar[bool] = False
     """Whether it carries chains from step to step."""
     has_meaningful_loss: ClassVar[bool] = False
-    """Whether the value of its loss says how good the fit is, as a contrastive one doesn't."""
+    """Whether the value of its loss says how good the fit is. A contrastive loss doesn't."""
 
     # What `fit` chooses for it when the caller doesn't.
 
     default_guide: ClassVar[Literal["if needed", "network", "none"]] = "if needed"
-    """The guide: one only if the hidden layers can't be summed, a recognition network, or none."""
+    """The default guide: one only if the hidden layers can't be summed, a network, or none."""
     momentum: ClassVar[float] = 0.9
-    """Adam's β₁."""
+    """The default for Adam's β₁."""
 
     @property
     def centers_itself(self) -> bool:
@@ -53,39 +55,40 @@ class Objective(ABC):
         return 1.0
 
     def sweep_cost(self, batch: Batch) -> int:
-        """Roughly, what one Gibbs sweep of the model costs, counted in this objective's updates."""
+        """The rough cost of one Gibbs sweep of the model, counted in this objective's updates."""
         return 1
 
     @property
     def mixing_advice(self) -> str | None:
-        """What to try if its persistent chains stop mixing; None if it has none."""
+        """Advice for when the persistent chains stop mixing, or None if there are none."""
         return None
 
     def for_each_of(self, num_processes: int) -> Self:
         """The part of the objective that each of several processes runs."""
         return self
 
-    # The rule itself.
+    # The objective itself.
 
     @property
     def unguided(self) -> Inference:
-        """The positive phase when there is no guide."""
+        """The inference that supplies the positive phase when there is no guide."""
         return Summed()
 
     @abstractmethod
     def check(self, batch: Batch, inference: Inference) -> None:
-        """Raise, with the reason and an alternative, if the rule doesn't apply to this model."""
+        """Raise, with the reason and an alternative, if the objective doesn't suit this model."""
 
     def init(self, key: Key, batch: Batch) -> Any:
-        """The state to carry from step to step, or None."""
+        """The initial state to carry from step to step, or None."""
         return None
 
     @abstractmethod
-    def step(self, key: Key, batch: Batch, guide: WeightedInference, state: Any) -> Step: ...
+    def step(self, key: Key, batch: Batch, guide: WeightedInference, state: Any) -> Step:
+        """Compute the loss on a batch, and advance the state."""
 
 
 class TwoPhase(Objective):
-    """Estimates the gradient of the negative log-likelihood.
+    """An objective that estimates the gradient of the negative log-likelihood in two phases.
 
     A guide supplies the positive phase, and the objective the negative one.
     """
@@ -98,18 +101,18 @@ class TwoPhase(Objective):
 
     @abstractmethod
     def negative_phase(self, key: Key, batch: Batch, phase: Phase, state: Any) -> tuple[Array, Any]:
-        """A figure whose gradient estimates that of log Z; the new state."""
+        """Return a term whose gradient estimates that of log Z, and the new state."""
 
 
 class ChainFree(Objective):
-    """A loss of the free energy alone, in which log Z cancels."""
+    """An objective that runs no chains: its loss needs only free energies, so log Z cancels."""
 
     sums_missing = False
     has_meaningful_loss = True
     default_guide = "none"
 
     def sweep_cost(self, batch: Batch) -> int:
-        """HMC is dear beside the updates of an objective that runs none itself."""
+        """The cost of a sweep in updates: one, or one for each leapfrog step if it needs HMC."""
         return BlockGibbs().num_leapfrog_steps if batch.core.needs_hmc else 1
 
     def check(self, batch: Batch, inference: Inference) -> None:
@@ -133,17 +136,18 @@ class ChainFree(Objective):
 
     @abstractmethod
     def why_unsupported(self, visible: Layer) -> str | None:
-        """Why it doesn't apply to this layer and what does, if it doesn't."""
+        """Say why the objective doesn't apply to this layer and what does, or return None."""
 
     @abstractmethod
     def loss(self, key: Key, batch: Batch) -> Array:
-        """For each row."""
+        """The loss of each row."""
 
     def step(self, key: Key, batch: Batch, guide: WeightedInference, state: None) -> Step:
         return Step(self.loss(key, batch), None, {})
 
 
 def check_undirected(objective: Objective, batch: Batch) -> None:
+    """Refuse a directed model, whose log Z is already known."""
     if batch.log_z is not None:
         raise ValueError(
             f"{type(objective).__name__} is a way around an unknown log Z, but this model is "
@@ -154,7 +158,7 @@ def check_undirected(objective: Objective, batch: Batch) -> None:
 def fantasy_log_mass(batch: Batch, values: Values) -> Array:
     """The log mass of chains, with as many hidden units as can be summed out afresh.
 
-    So no statistic pairs a new v with a stale h.
+    Summing them out means that no statistic pairs a new v with a stale h.
     """
     core = batch.core
     hidden = {layer.name: layer.size for layer in core.layers if layer.name not in batch.visible}

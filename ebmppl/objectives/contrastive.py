@@ -13,6 +13,8 @@ from ebmppl.posteriors.base import Inference
 
 @dataclass(frozen=True)
 class Contrastive(TwoPhase):
+    """An objective whose negative phase comes from chains that `kernel` runs."""
+
     kernel: Kernel
     adjustments: Adjustments = field(default=Adjustments(), kw_only=True)
 

@@ -17,7 +17,7 @@ from ebmppl.posteriors.base import Inference, Phase, Summed
 
 @dataclass(frozen=True)
 class ContrastiveDivergence(Contrastive):
-    """The negative phase is a chain from each row of the data, `num_steps` long."""
+    """CD-k, whose negative phase is a chain of `num_steps` steps from each row of the data."""
 
     num_steps: int
 
@@ -44,7 +44,7 @@ class ContrastiveDivergence(Contrastive):
         return fantasy_log_mass(batch, chains) + self.adjustments.loss(batch, phase, chains), None
 
     def chains_from(self, key: Key, batch: Batch, hidden: Values) -> Values:
-        """The ends of chains on the model's core, which start from the rows and these draws."""
+        """Run chains on the model's core from the rows and `hidden`, and return their ends."""
         (start_key, key), core = backend(key).split(key), detached(batch.core)
         given = {name: x for name, x in (batch.visible | hidden).items() if name in core.names}
         chains = start(start_key, core, self.kernel, batch.rows, detached(given))

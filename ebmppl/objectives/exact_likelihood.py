@@ -14,7 +14,7 @@ from ebmppl.posteriors.base import Inference, Phase, Summed
 
 @dataclass(frozen=True)
 class ExactLikelihood(TwoPhase):
-    """The negative phase is log Z itself."""
+    """Maximum likelihood, whose negative phase is the exact log Z."""
 
     has_meaningful_loss = True
 

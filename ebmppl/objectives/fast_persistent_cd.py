@@ -17,6 +17,8 @@ from ebmppl.posteriors.base import Inference, Phase
 
 
 class FastChains(NamedTuple):
+    """The state of `FastPersistentCD`: its chains, and the fast weights that they run under."""
+
     chains: KernelState
     fast: Shift
 
@@ -27,7 +29,7 @@ class FastChains(NamedTuple):
 
 @dataclass(frozen=True)
 class FastPersistentCD(PersistentCD):
-    """The chains run under extra weights that follow the gradient quickly, and fade quickly."""
+    """Persistent CD whose chains run under extra weights, which learn quickly and fade quickly."""
 
     step_size: float | None
     decay: float

@@ -12,10 +12,13 @@ from ebmppl.posteriors.base import Inference, Phase
 
 @dataclass(frozen=True)
 class GuideOnly(TwoPhase):
-    """Log Z doesn't depend on a guide's weights, so there is no negative phase."""
+    """The objective that trains a guide alone.
+
+    Log Z doesn't depend on a guide's weights, so there is no negative phase.
+    """
 
     def check(self, batch: Batch, inference: Inference) -> None:
-        """It applies wherever the guide does."""
+        """Accept any model, since this objective applies wherever the guide does."""
 
     def negative_phase(
         self, key: Key, batch: Batch, phase: Phase, state: None

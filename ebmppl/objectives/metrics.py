@@ -19,11 +19,17 @@ from ebmppl.posteriors.base import Inference, Summed, WeightedInference
 _GRID = np.arange(-10.0, 11.0)
 """Quadrature points for a Normal unit, in standard deviations about its expected value."""
 _WIDE_GRID = np.arange(-48.0, 49.0) / 8
-"""The same where its conditional is unknown, in the data's deviations about the value seen."""
+"""Quadrature points for a unit whose conditional is unknown.
+
+They are in standard deviations of the data, about the observed value.
+"""
 
 
 def metric_names(batch: Batch, inference: Inference, has_log_z: bool) -> list[str]:
-    """From the most telling down. `has_log_z` says whether an exact log Z is worth its cost."""
+    """The names of the metrics that apply, with the most informative first.
+
+    `has_log_z` says whether an exact log Z is worth its cost.
+    """
     if batch.log_z is not None:
         return [inference.metric]
     is_completed = missing_values.are_out_of_reach(batch, inference)
@@ -38,6 +44,7 @@ def metric_names(batch: Batch, inference: Inference, has_log_z: bool) -> list[st
 
 
 def metric(name: str, key: Key, batch: Batch, guide: WeightedInference, budget: int) -> Array:
+    """Evaluate the metric `name` on each row. `budget` limits the pseudo-likelihood's cost."""
     batch, known = missing_values.within_reach(batch, guide.inference), batch.known
     if name == "pseudo_log_likelihood":
         return pseudo_log_likelihood(key, batch, budget, known)
@@ -54,27 +61,28 @@ def _reconstruction(batch: Batch, guide: WeightedInference, known: Values) -> Ar
         layer, x = batch.model.conditional(name, values), values[name]
         if (coupling := batch.model.self_coupling(name)) is not None:
             layer = layer.shifted(coupling.field_from(name, x))
-        if name in known:  # a gap that is held fixed adds nothing
+        if name in known:  # a missing entry that is held fixed adds nothing
             layer = layer.clamped(x, ~known[name])
         terms.append(layer.score(x) - layer.log_normalizer())
     return total(terms)
 
 
 def pseudo_log_likelihood(key: Key, batch: Batch, budget: int, known: Values) -> Array:
-    """An unbiased estimate for each row, from as many units as `budget` evaluations pay for.
+    """Estimate each row's pseudo-log-likelihood, without bias.
 
-    With a large budget it is exact. In a layer that is in `known`, only those entries are scored.
+    It scores as many units as `budget` evaluations pay for, so with a large budget it is exact. In
+    a layer that is in `known`, only the known entries are scored.
     """
     layers, terms = [x for x in batch.model.layers if x.name in batch.visible], []
     for layer, layer_key in zip(layers, backend(key).split(key, len(layers)), strict=True):
         near, states = Neighbours(batch, layer), layer.family.states
-        is_known = layer.family.is_gaussian and not near.is_evaluated
-        is_known &= all(c.is_bilinear for c in batch.model.couplings)
-        num_values = len((_GRID if is_known else _WIDE_GRID) if states is None else states)
+        knows_conditional = layer.family.is_gaussian and not near.is_evaluated
+        knows_conditional &= all(c.is_bilinear for c in batch.model.couplings)
+        num_values = len((_GRID if knows_conditional else _WIDE_GRID) if states is None else states)
         count = min(layer.num_groups, max(1, budget // (near.cost * num_values)))
         groups = near.random_groups(layer_key, count)
         if states is None:
-            each = _by_quadrature(batch, near, groups, is_known)
+            each = _by_quadrature(batch, near, groups, knows_conditional)
         else:
             each = -surprise(near.log_ratios(groups, near.other_states(groups)))
         if layer.name in known:
@@ -83,10 +91,10 @@ def pseudo_log_likelihood(key: Key, batch: Batch, budget: int, known: Values) ->
     return total(terms)
 
 
-def _by_quadrature(batch: Batch, near: Neighbours, groups: Array, is_known: bool) -> Array:
-    """log p(unit | the rest of the row) for the chosen units, shaped (count, *rows)."""
+def _by_quadrature(batch: Batch, near: Neighbours, groups: Array, knows_conditional: bool) -> Array:
+    """Compute log p(unit | the rest of the row) for the chosen units, shaped (count, *rows)."""
     ops, layer, x = batch.model.ops, near.layer, batch.visible[near.layer.name]
-    if is_known:
+    if knows_conditional:
         everything = {**batch.visible, **exact.means(batch.posterior, batch.rows)}
         linear, precision = batch.model.with_fields(layer, everything).natural
         grid, centre, scale = _GRID, linear / precision, precision**-0.5

@@ -15,12 +15,14 @@ from ebmppl.density.batch import Batch
 from ebmppl.density.terms import Layer
 
 _MAX_WRITTEN_OUT = 2**22
-"""A structured weight with more entries is applied to each changed row, and never written out."""
+"""The most entries of a structured weight to write out. A larger one is applied to each row."""
 _CHUNK_VALUES = 2**20
 
 
 class Neighbours:
-    """Of one visible layer. `groups` is always an index shaped (count, *rows), or broadcasts to it.
+    """The rows that differ from a batch's in one group of units of one visible layer.
+
+    `groups` is always an index shaped (count, *rows), or broadcasts to it.
 
     Changing one group moves each hidden field by a few rows of the weight, so where the model is
     all couplings, it is evaluated only once.
@@ -45,19 +47,22 @@ class Neighbours:
 
     @property
     def cost(self) -> int:
-        """Roughly, the unit evaluations for one change to every row."""
+        """The rough number of unit evaluations for one change to every row."""
         each = exact.cost(self._posterior) + self.is_evaluated * self._batch.model.size
         return math.prod(self._batch.rows) * each
 
     def random_groups(self, key: Key, count: int) -> Array:
-        """Evenly spaced from a random start for each row, so that all of them are each once."""
+        """Pick `count` evenly spaced groups for each row, from a random start.
+
+        If `count` is the number of groups, each is picked once.
+        """
         ops, rows, groups = self._ops, self._batch.rows, self.layer.num_groups
         steps = self._column(np.arange(count) * groups // count)
         first = ops.asarray(ops.uniform(key, rows, self._batch.model.offset) * groups, steps)
         return (first + steps) % groups
 
     def sum_over_groups(self, term: Callable[[Array], Array]) -> Array:
-        """Σ term(groups) over all of them, for each row, in bounded memory."""
+        """Sum `term(groups)` over all the layer's groups, for each row, in bounded memory."""
         ops, count, states = self._ops, self.layer.num_groups, self.layer.family.states
         assert states is not None
         length = min(count, max(1, _CHUNK_VALUES // (self.cost * len(states))))
@@ -74,22 +79,26 @@ class Neighbours:
         return ops.loop(math.ceil(count / length), lambda i, sums: sums + chunk_sum(i), zero)
 
     def chosen(self, x: Array, groups: Array) -> Array:
-        """The entries of a figure for each unit, shaped (count, *rows, group_size)."""
+        """Gather `groups` from `x`, which has a value for each unit: (count, *rows, group_size)."""
         full = self._ops.xp.broadcast_to(x, (1, *self._batch.rows, self.layer.size))
         return self._ops.xp.take_along_axis(full, self._units(groups), axis=-1)
 
     def seen(self, groups: Array) -> Array:
+        """The data's values in `groups`."""
         return self.chosen(self._batch.visible[self.layer.name], groups)
 
     def other_states(self, groups: Array) -> Array:
-        """Those of a discrete group, shaped (states − 1, count, *rows, group_size)."""
+        """The states that each group is not in, shaped (states − 1, count, *rows, group_size)."""
         ops, seen = self._ops, self.seen(groups)
         states = ops.asarray(self.layer.family.states, seen)
         current = ops.xp.argmin(abs(seen[..., None, :] - states).sum(-1), axis=-1)
         return states[(current + self._column(np.arange(1, len(states)))[:, None]) % len(states)]
 
     def log_ratios(self, groups: Array, values: Array) -> Array:
-        """log p̃(changed row) − log p̃(row), for `values` shaped (n, count, *rows, group_size)."""
+        """The log ratio of each changed row's mass to the row's own.
+
+        `values` are the groups' new values, shaped (n, count, *rows, group_size).
+        """
         change = self._by_evaluation if self.is_evaluated else self._by_fields
         ratios = change(groups, values) - self._log_mass
         if self.layer.mask is None:
@@ -97,6 +106,7 @@ class Neighbours:
         return self._ops.xp.where(self.chosen(self.layer.mask, groups)[..., 0], -math.inf, ratios)
 
     def _by_fields(self, groups: Array, values: Array) -> Array:
+        """The log mass of the changed rows, less the row's visible terms, by updating fields."""
         name, seen = self.layer.name, self.seen(groups)
         own = tree_map(lambda x: self.chosen(x, groups), self._natural)
         scores = self.layer.family.unit_scores
@@ -111,6 +121,7 @@ class Neighbours:
         return exact.log_mass(changed)
 
     def _by_evaluation(self, groups: Array, values: Array) -> Array:
+        """The log mass of the changed rows, by evaluating the model on each."""
         layer, batch = self.layer, self._batch
         places = self._ops.asarray(np.arange(layer.num_groups)[:, None])
         old = layer.family.grouped(batch.visible[layer.name])

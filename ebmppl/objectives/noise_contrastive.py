@@ -25,15 +25,18 @@ class Noise(Protocol):
 
 
 class ChosenNoise(Protocol):
-    """One that the caller gave."""
+    """A noise distribution that the caller gave."""
 
     def over(self, batch: Batch) -> Noise:
-        """Raises if it doesn't suit the visible layers."""
+        """Adapt the noise to the batch's visible layers, or raise if it doesn't suit them."""
 
 
 @dataclass(frozen=True)
 class NoiseContrastive(ChainFree):
-    """Pick each row out from among draws of noise. Log Z cancels, so it needs no parameter."""
+    """Noise-contrastive estimation, which learns to pick each row out from among draws of noise.
+
+    Log Z cancels, so it needs no parameter.
+    """
 
     noise: ChosenNoise | None
     num_samples: int
@@ -67,7 +70,7 @@ class NoiseContrastive(ChainFree):
 
 
 def _independent_units(batch: Batch, is_used: Array) -> Target:
-    """Fitted to some of the rows, of which there may be none."""
+    """The default noise: independent units, fitted to the rows `is_used`, which may be none."""
     ops, layers = batch.model.ops, []
     weights = ops.asarray(is_used, batch.model.offset).reshape((-1,))
     for name in sorted(batch.visible):

@@ -17,22 +17,25 @@ from ebmppl.objectives.contrastive import Contrastive
 from ebmppl.posteriors.base import Inference, Phase
 
 MANY_STEPS = 10
-"""This many steps between updates let the chains keep up with a model that they are slow on."""
+"""The number of steps between updates that lets slowly mixing chains keep up with the model."""
 
 
 @dataclass(frozen=True)
 class PersistentCD(Contrastive):
-    """The negative phase is a set of chains that run on while the parameters change."""
+    """Persistent CD, whose negative phase is a set of chains that run on as the params change."""
 
     num_chains: int
     num_steps: int
 
     is_persistent = True
     momentum = 0.0
-    """The chains already lag the parameters. With momentum too, the two oscillate."""
+    """Adam's β₁ is 0: the chains already lag the params, and with momentum the two oscillate."""
 
     def rate_factor(self, batch: Batch) -> float:
-        """Missing values follow the params at once and chains lag, so updates feed on updates."""
+        """The factor that shrinks the learning rate as the share of missing values grows.
+
+        Missing values follow the params at once and chains lag, so updates feed on updates.
+        """
         count = sum(int((~to_numpy(known)).sum()) for known in batch.known.values())
         known_share = 1 - count / sum(math.prod(x.shape) for x in batch.visible.values())
         return known_share ** (2 if self.num_steps < MANY_STEPS else 1)
@@ -42,7 +45,7 @@ class PersistentCD(Contrastive):
         return self.kernel.mixing_advice
 
     def for_each_of(self, num_processes: int) -> Self:
-        """The chains are rounded up, since every process's step must have the same shapes."""
+        """Share the chains among the processes, rounding up so that all have the same shapes."""
         return replace(self, num_chains=math.ceil(self.num_chains / num_processes))
 
     def check(self, batch: Batch, inference: Inference) -> None:

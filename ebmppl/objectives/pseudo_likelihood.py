@@ -15,12 +15,14 @@ from ebmppl.objectives.neighbours import Neighbours
 
 @dataclass(frozen=True)
 class OnConditionals(ChainFree):
+    """An objective that sums a loss over each group's conditional, given the rest of its row."""
+
     num_units: int | None
-    """How many groups of each layer stand for all of a row's, if not all."""
+    """The number of groups to sample from each layer of a row, or None to use them all."""
 
     @abstractmethod
     def misfit(self, log_ratios: Array) -> Array:
-        """From the log-odds of a group's other states, along the first axis, against its own."""
+        """A group's loss, from the log-odds of its other states (on axis 0) against its own."""
 
     def why_unsupported(self, visible: Layer) -> str | None:
         if visible.family.is_discrete:
@@ -45,14 +47,14 @@ class OnConditionals(ChainFree):
 
 
 class PseudoLikelihood(OnConditionals):
-    """Besag (1975)."""
+    """The negative log pseudo-likelihood (Besag 1975)."""
 
     def misfit(self, log_ratios: Array) -> Array:
         return surprise(log_ratios)
 
 
 class RatioMatching(OnConditionals):
-    """Hyvärinen (2007). It is half the Brier score, which also serves for one-hot groups."""
+    """Ratio matching (Hyvärinen 2007): half the Brier score, which also serves one-hot groups."""
 
     def misfit(self, log_ratios: Array) -> Array:
         others = backend(log_ratios).xp.exp(log_ratios - surprise(log_ratios))
@@ -60,6 +62,6 @@ class RatioMatching(OnConditionals):
 
 
 def surprise(log_ratios: Array) -> Array:
-    """−log p(a group's own state)."""
+    """The negative log-probability of a group's own state, from the log-odds of the others."""
     ops = backend(log_ratios)
     return ops.softplus(log_ratios[0] if len(log_ratios) == 1 else ops.logsumexp(log_ratios, 0))

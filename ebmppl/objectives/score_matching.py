@@ -15,6 +15,8 @@ from ebmppl.objectives.base import ChainFree
 
 
 class OnScores(ChainFree):
+    """An objective on the score of the visible layers, which must be real-valued."""
+
     def why_unsupported(self, visible: Layer) -> str | None:
         if visible.family.is_gaussian:
             return None
@@ -24,7 +26,10 @@ class OnScores(ChainFree):
 
 @dataclass(frozen=True)
 class ScoreMatching(OnScores):
-    """Hyvärinen (2005). Random probes of the Laplacian are those of Song et al. (2019)."""
+    """Score matching (Hyvärinen 2005), with optional random probes of the Laplacian.
+
+    The probes are those of Song et al. (2019).
+    """
 
     num_probes: int | None
     is_in_nats = False
@@ -32,13 +37,15 @@ class ScoreMatching(OnScores):
     def loss(self, key: Key, batch: Batch) -> Array:
         probes = self._probes(key, batch)
         copies = tree_map(lambda probe, x: x + 0 * probe, probes, batch.visible)
-        bends = backend(key).differentiable_grad(lambda x: _dot(_score(batch, x), probes), copies)
-        laplacian = _dot(bends, probes).sum(0) / (self.num_probes or 1)
+        hessian_products = backend(key).differentiable_grad(
+            lambda x: _dot(_score(batch, x), probes), copies
+        )
+        laplacian = _dot(hessian_products, probes).sum(0) / (self.num_probes or 1)
         score = _score(batch, batch.visible)
         return 0.5 * _dot(score, score) + laplacian
 
     def _probes(self, key: Key, batch: Batch) -> Values:
-        """Each unit's own direction, or random signs."""
+        """The directions in which to probe the Laplacian: one for each unit, or random signs."""
         ops, like, names = backend(key), batch.model.offset, sorted(batch.visible)
         ends = np.cumsum([0, *(batch.model[name].size for name in names)]).tolist()
         if self.num_probes is None:
@@ -52,8 +59,11 @@ class ScoreMatching(OnScores):
 
 @dataclass(frozen=True)
 class DenoisingScoreMatching(OnScores):
-    """Vincent (2011). Each noise vector is used with both signs, which cancels most of its own
-    share in the gradient's variance."""
+    """Denoising score matching (Vincent 2011).
+
+    Each noise vector is used with both signs, which cancels most of its own share in the gradient's
+    variance.
+    """
 
     noise_scale: float
 
@@ -70,6 +80,7 @@ class DenoisingScoreMatching(OnScores):
 
 
 def _score(batch: Batch, at: Values) -> Values:
+    """The gradient of the negative free energy in the visible units, at the rows `at`."""
     return batch.model.ops.differentiable_grad(
         lambda x: exact.log_mass(batch.model.given(x).core()), at
     )

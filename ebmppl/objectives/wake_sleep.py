@@ -20,9 +20,10 @@ from ebmppl.posteriors.base import Inference, Phase, WeightedInference
 
 @dataclass(frozen=True)
 class WakeSleep(Objective):
-    """The model learns from the guide's draws given the data, and the guide from the model's.
+    """Wake-sleep: the model learns from the guide's draws, and the guide from the model's.
 
-    An undirected top is trained by contrastive divergence, and its chains begin the dreams.
+    The guide draws given the data. An undirected top is trained by contrastive divergence, and its
+    chains begin the model's draws, or dreams.
     """
 
     num_samples: int
@@ -76,7 +77,7 @@ class WakeSleep(Objective):
     def negative_phase(
         self, key: Key, batch: Batch, phase: Phase, state: Any
     ) -> tuple[Array, Values]:
-        """In place of a state, the ends of the top's chains."""
+        """Return the term for log Z and, in place of a state, the ends of the top's chains."""
         if not batch.core.layers:
             return batch.core.offset, {}
         top = ContrastiveDivergence(BlockGibbs(), self.num_steps).chains_from(

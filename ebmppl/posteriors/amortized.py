@@ -31,6 +31,8 @@ _DISCRETE_DRAWS = 4
 
 @dataclass(frozen=True)
 class Recognition(VariationalInference):
+    """Amortized variational inference, whose factors come from a network on the visible layers."""
+
     num_samples: int | None
     num_refinements: int
 
@@ -77,6 +79,7 @@ class Recognition(VariationalInference):
         return Phase(log_mass, detached(means_of(factors)), lambda key: draw(key, factors, rows))
 
     def _proposed(self, batch: Batch, weights: Weights) -> Factors:
+        """The network's factors, and for a layer that it omits, the conditional at their means."""
         factors = self.walk(batch, weights, lambda name, factor: factor.mean)
         if len(factors) == len(batch.posterior.layers):
             return factors
@@ -87,7 +90,7 @@ class Recognition(VariationalInference):
         return mean_field.solve(posterior, rows, Budget(0.0, self.num_refinements), factors)[0]
 
     def _sampled_phase(self, key: Key, posterior: Target, rows: Shape, sampler: Sampler) -> Phase:
-        """The ELBO and its gradient, both without bias.
+        """Estimate the ELBO and its gradient from draws, both without bias.
 
         Continuous parts are reparametrized. Discrete ones get the score function, with the other
         draws' mean as a baseline (Kool, van Hoof and Welling 2019).
@@ -107,7 +110,7 @@ class Recognition(VariationalInference):
 
 @dataclass(frozen=True)
 class Factorized(Recognition):
-    """One network gives every factor at once."""
+    """A recognition network that gives every factor at once."""
 
     network: Network
 
@@ -126,9 +129,9 @@ class Factorized(Recognition):
 
 @dataclass(frozen=True)
 class Layerwise(Recognition):
-    """Each layer is linear in its neighbours below, as in a Helmholtz machine.
+    """A recognition network with each layer linear in those below, as in a Helmholtz machine.
 
-    Above directed layers, those that can be summed out given the others are.
+    Above directed layers, it leaves out the layers that can be summed out given the others.
     """
 
     def is_analytic(self, posterior: Target) -> bool:
@@ -184,7 +187,7 @@ class Layerwise(Recognition):
 
 
 def log_probs(factors: Factors, values: Values) -> tuple[Array, Array]:
-    """Those of the discrete parts of all the layers, and of the continuous parts."""
+    """The log-probabilities of the discrete parts of `values`, and of the continuous parts."""
     discrete, continuous = zip(*(factors[n].log_probs(values[n]) for n in factors), strict=True)
     return total(discrete), total(continuous)
 
@@ -195,6 +198,7 @@ def log_weight(posterior: Target, values: Values, factors: Factors) -> Array:
 
 
 def _has_jumps(posterior: Target) -> bool:
+    """Whether any layer has a discrete part, which can't be reparametrized."""
     return any(not layer.family.is_gaussian for layer in posterior.layers)
 
 

@@ -17,6 +17,8 @@ from ebmppl.posteriors.stages import ACTIVATIONS, Stage
 
 @dataclass(frozen=True)
 class Corruption:
+    """The noise that a denoising auto-encoder adds to its input."""
+
     kind: str
     level: float
 
@@ -41,6 +43,8 @@ class Corruption:
 
 @dataclass(frozen=True)
 class Penalties:
+    """The penalties on an auto-encoder's codes: for sparsity, and for contraction."""
+
     sparsity_target: float | None
     sparsity_weight: float
     contraction: float
@@ -61,9 +65,12 @@ class Penalties:
         return self.sparsity_weight * sparsity_penalty(codes, self.sparsity_target)
 
     def on_jacobian(self, key: Key, stage: Stage, x: Array) -> Array:
-        """Row k of the Jacobian is the slope of unit k, times its weights."""
+        """The contractive penalties of each row, on the encoder's Jacobian and on its change.
+
+        Row k of the Jacobian is the derivative of unit k's activation, times its weights.
+        """
         ops, derivative = backend(x), stage.derivative(stage(x))
-        lengths = replace(stage, weight=stage.weight**2).product(
+        squared_lengths = replace(stage, weight=stage.weight**2).product(
             ops.xp.ones_like(x.reshape((-1, x.shape[-1]))[0])
         )
         squares = self.contraction * derivative**2
@@ -72,11 +79,13 @@ class Penalties:
             squares = (
                 squares + self.higher_order * (derivative - stage.derivative(stage(nearby))) ** 2
             )
-        return squares @ lengths
+        return squares @ squared_lengths
 
 
 @dataclass(frozen=True)
 class Autoencoder(PointInference):
+    """Inference by an encoder that gives one value for the codes, and learns to reconstruct."""
+
     encoder: str | Network
     is_tied: bool
     corruption: Corruption | None
@@ -140,6 +149,7 @@ class Autoencoder(PointInference):
         return Codes({layer.name: codes.reshape((*batch.rows, layer.size))})
 
     def noisy_codes(self, key: Key, batch: Batch, weights: Weights) -> Values:
+        """The codes of the rows after any corruption."""
         if self.corruption is not None:
             batch = replace(batch, visible=self.corruption(key, batch.visible))
         return self.codes(batch, weights).means

@@ -13,11 +13,14 @@ from ebmppl.posteriors.base import Codes, VariationalInference, WeightedInferenc
 
 _DRAWS = 200
 _MAX_SPREAD = 0.5
-"""Chains disagree if their means vary by this share of each one's own variance: an R-hat of 1.2."""
+"""The variance between chains' means, as a share of that within them, at which they disagree.
+
+It amounts to an R-hat of 1.2.
+"""
 
 
 def guided_means(batch: Batch, guide: WeightedInference, summed: Collection[str]) -> Codes:
-    """A guide's codes, and from a fixed seed the means of the layers below that it leaves out."""
+    """A guide's codes, with the means of the lower layers that it leaves out, from a fixed seed."""
     codes = guide.inference.codes(batch, guide.weights)
     unobserved, ops, shape = batch.unobserved(summed), batch.model.ops, (_DRAWS, *batch.rows)
     if not (below := [name for name in unobserved.names if name not in codes.means]):
@@ -34,9 +37,9 @@ def guided_means(batch: Batch, guide: WeightedInference, summed: Collection[str]
 def sampled_means(
     key: Key, target: Target, kernel: Kernel, names: tuple[str, ...], batch_shape: Shape, count: Any
 ) -> Codes:
-    """Over `count` steps of each chain, after half as many. Only running sums are kept.
+    """Estimate the layers' means over `count` steps of each chain, after half as many of warmup.
 
-    A row is unsettled if its chains disagree.
+    Only running sums are kept. A row is unconverged if its chains disagree.
     """
     ops = backend(key)
     key, start_key = ops.split(key)
@@ -50,9 +53,10 @@ def sampled_means(
         return key, state, tree_map(lambda a, b: a + b / count, carry[2], terms(state.values))
 
     def terms(values: Values) -> dict[str, tuple[Array, Array, Array]]:
-        gaps = {name: values[name] - origin[name] for name in names}
+        deviations = {name: values[name] - origin[name] for name in names}
         return {
-            n: (_given_the_rest(target, n, values) - origin[n], x, x * x) for n, x in gaps.items()
+            n: (_given_the_rest(target, n, values) - origin[n], x, x * x)
+            for n, x in deviations.items()
         }
 
     zeros = tree_map(ops.xp.zeros_like, terms(state.values))
@@ -64,7 +68,7 @@ def sampled_means(
 
 
 def _given_the_rest(target: Target, name: str, values: Values) -> Array:
-    """A layer's conditional mean, where that is known, since it varies less than its draw."""
+    """A layer's conditional mean where that is known, and else its draw, which varies more."""
     is_tangled = target.self_coupling(name) or target.links_from(name)
     if is_tangled or name in target.non_conjugate:
         return values[name]

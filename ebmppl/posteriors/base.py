@@ -1,4 +1,4 @@
-"""What every guide is, once it is parted from its host."""
+"""The interface of an inference method: the part of a guide that doesn't depend on a host."""
 
 from __future__ import annotations
 
@@ -18,21 +18,24 @@ Weights = dict[str, Array]
 """A guide's own learned arrays."""
 
 Sampler = Callable[[Key, Shape], tuple[Values, Factors]]
-"""Gives draws, and the factors that they came from. Layers left out are to be summed over."""
+"""A function that gives draws and their factors. Layers left out are to be summed over."""
 
 MAX_TRAINING_BITS = 14
-"""Hidden layers are summed for every row at every step, so their limit is tighter than log Z's."""
+"""The most bits of hidden state to enumerate in training.
+
+Hidden layers are summed for every row at every step, so their limit is tighter than log Z's.
+"""
 
 
 class Phase(NamedTuple):
     """The positive phase of learning."""
 
     log_mass: Array
-    """For each row, a figure to raise. It stands for the log of the posterior's total mass."""
+    """The value to raise for each row, which stands for the log of the posterior's total mass."""
     means: Values
     """The codes, with no gradient; empty if the hidden layers were summed out."""
     draw: Callable[[Key], Values] | None = None
-    """For a guide that gives distributions."""
+    """A function that draws the hidden layers, or None unless the guide gives distributions."""
 
     def drawn(self, key: Key) -> Values:
         """A value for each hidden layer that has codes, inside its support."""
@@ -40,41 +43,44 @@ class Phase(NamedTuple):
 
 
 class Codes(NamedTuple):
+    """The hidden layers' inferred values for a batch of rows."""
+
     means: Values
     is_unconverged: Array | None = None
-    """For each row, whether its iteration ran out of steps."""
+    """Whether each row failed to converge, or None if nothing was iterated."""
 
 
 class Inference(ABC):
-    """Instances hold settings only, and are hashable."""
+    """A method of inferring the hidden layers. Instances hold settings only, and are hashable."""
 
     metric: ClassVar[str]
-    """The name of `score` less log Z."""
+    """The name of the metric that `score` less log Z gives."""
     finds_modes: ClassVar[bool] = False
     """Whether the model learns at the posterior's mode, where a free scale would run away."""
     takes_missing: ClassVar[bool] = False
-    """Whether it sees the data only through the posterior, and so never takes a gap for a 0."""
+    """Whether it sees the data only through the posterior, so never reads a missing value as 0."""
 
     @abstractmethod
     def why_unsupported(self, posterior: Target) -> str | None:
-        """Why this doesn't apply and what does, if it doesn't."""
+        """Say why this method doesn't apply to the posterior and what does, or return None."""
 
     def init(self, key: Key, batch: Batch) -> Weights:
         return {}
 
     @abstractmethod
-    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase: ...
+    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
+        """The positive phase of a training step."""
 
     @abstractmethod
     def codes(self, batch: Batch, weights: Weights) -> Codes: ...
 
     @abstractmethod
     def score(self, key: Key, batch: Batch, weights: Weights) -> Array:
-        """For each row, how well the codes explain it."""
+        """A measure of how well the codes explain each row, in nats and without log Z."""
 
 
 class PointInference(Inference):
-    """Gives one value for each hidden layer."""
+    """An inference method that gives one value for each hidden layer."""
 
     metric = "log_joint"
 
@@ -83,13 +89,13 @@ class PointInference(Inference):
 
 
 class VariationalInference(Inference):
-    """Gives a distribution, and with it a lower bound."""
+    """An inference method that gives a distribution, and with it a lower bound."""
 
     metric = "elbo"
 
     @abstractmethod
     def factors(self, batch: Batch, weights: Weights) -> Factors:
-        """One for each hidden layer, independent of the others."""
+        """The approximate posterior: one independent factor for each hidden layer."""
 
     def is_analytic(self, posterior: Target) -> bool:
         """Whether its bound is `lower_bound` at its factors."""
@@ -102,7 +108,7 @@ class VariationalInference(Inference):
 
 @dataclass(frozen=True)
 class Summed(Inference):
-    """No guide at all: the hidden layers are summed out."""
+    """Exact inference, which sums the hidden layers out and needs no guide."""
 
     max_bits: int = MAX_TRAINING_BITS
     metric, takes_missing = "log_likelihood", True
@@ -111,10 +117,10 @@ class Summed(Inference):
         if (plan := exact.plan(posterior)).num_states <= 2**self.max_bits:
             return None
         return (
-            "The hidden units are coupled to each other or to gaps, or compete to explain the "
-            f"data, so each row would need a sum over {plan}; the limit is 2^{self.max_bits} "
-            "states. Give a guide, such as ebm.MeanFieldGuide(model): under SVI, as "
-            "objective.guide(guide)."
+            "The hidden units are coupled to each other or to missing values, or compete to "
+            f"explain the data, so each row would need a sum over {plan}; the limit is "
+            f"2^{self.max_bits} states. Give a guide, such as ebm.MeanFieldGuide(model): under "
+            "SVI, as objective.guide(guide)."
         )
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
@@ -130,14 +136,14 @@ class Summed(Inference):
 @array_tree
 @dataclass(frozen=True, eq=False)
 class WeightedInference:
-    """A way to infer, together with its weights."""
+    """An inference method, together with its learned weights."""
 
     inference: Inference = field(metadata={"static": True})
     weights: Weights
 
 
 def why_no_guide_applies(posterior: Target, takes_clamps: bool = False) -> str | None:
-    """What stops every guide."""
+    """Say why no guide can handle this posterior, or return None."""
     if not posterior.layers:
         return "the data observe every site, so there is nothing to infer. Leave the guide out."
     clamped = [x for x in posterior.layers if x.mask is not None]

@@ -11,6 +11,7 @@ from ebmppl.posteriors.factors import Factor, Factors
 
 
 def why_unsupported(target: Target) -> str | None:
+    """Say why the bound has no closed form for this target and what to use, or return None."""
     if target.remainder is not None:
         return (
             f"{quoted(target.remainder.free_sites)} enters terms with no declared structure, whose "
@@ -41,7 +42,7 @@ def is_elbo(target: Target) -> bool:
 
 
 def lower_bound(target: Target, factors: Factors) -> Array:
-    """E[log density] + entropy, for each copy.
+    """The lower bound on each copy's log mass: E[log density] + entropy, under the factors.
 
     A sparse prior and a Bernoulli child are both convex in a square, whose mean is known. The
     second is the bound of Jaakkola and Jordan (2000).
@@ -64,11 +65,12 @@ def lower_bound(target: Target, factors: Factors) -> Array:
 
 
 def mean_squares(prior: ScaleMixture, factor: Factor) -> Array:
+    """The mean squared distance of each unit from the prior's location."""
     return (factor.mean - prior.loc) ** 2 + factor.variance
 
 
 def link_derivatives(link: Link, factors: Factors) -> tuple[Array, Array]:
-    """The slope and the curvature of a link's part of the bound, in each unit's drive."""
+    """The gradient and the curvature of a link's part of the bound, in its linear predictor."""
     parent, child = factors[link.parent], _child_mean(link, factors)
     predictor = link.predictor(parent.mean)
     if link.is_normal:
@@ -79,6 +81,7 @@ def link_derivatives(link: Link, factors: Factors) -> tuple[Array, Array]:
 
 
 def _link_term(link: Link, factors: Factors) -> Array:
+    """The expected log-probability of a link's child, or for a Bernoulli child a bound on that."""
     parent, child = factors[link.parent], _child_mean(link, factors)
     predictor = link.predictor(parent.mean)
     if not link.is_normal:
@@ -97,5 +100,5 @@ def _child_mean(link: Link, factors: Factors) -> Array:
 
 
 def _predictor_size(link: Link, parent: Factor, predictor: Array) -> Array:
-    """The root of the drive's mean square."""
+    """The root mean square of the linear predictor, under the parent's factor."""
     return (predictor * predictor + link.predictor_variance(parent.variance) + 1e-12) ** 0.5

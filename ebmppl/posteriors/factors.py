@@ -17,6 +17,8 @@ from ebmppl.density.terms import Layer
 
 
 class Factor(ABC):
+    """One layer's factor of an approximate posterior."""
+
     mean: Array
 
     @property
@@ -32,11 +34,11 @@ class Factor(ABC):
 
     @abstractmethod
     def sample(self, key: Key, shape: Shape) -> Array:
-        """A gradient flows through the continuous part of a draw."""
+        """Draw an array of `shape`. A gradient flows through the continuous part of the draw."""
 
     @abstractmethod
     def log_probs(self, x: Array) -> tuple[Array | float, Array | float]:
-        """Those of the discrete part of `x`, and of the continuous part given that."""
+        """The log-probability of the discrete part of `x`, and of the continuous part given it."""
 
     @abstractmethod
     def unit_expectations(self, natural: Natural) -> Array:
@@ -47,11 +49,11 @@ class Factor(ABC):
         return self.unit_expectations(natural).sum(-1)
 
     def distance(self, other: Factor) -> Array:
-        """The largest gap between the means, on the scale of the units."""
+        """The largest difference between the two factors' means, on the scale of the units."""
         return backend(self.mean).xp.max(abs(self.mean - other.mean) / self.typical_size, axis=-1)
 
     def misfit(self, link: Link) -> Array:
-        """Σ precision · the variance of the drive, over the units of a link's child."""
+        """The sum over a link's child units of precision times the linear predictor's variance."""
         return (self.variance * link.curvature(link.precision)).sum(-1)
 
     @property
@@ -65,6 +67,8 @@ Factors = dict[str, Factor]
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Discrete(Factor):
+    """A factor of independent discrete units, or groups of them."""
+
     family: Family = field(metadata={"static": True})
     linear: Array
     mean: Array
@@ -96,6 +100,8 @@ class Discrete(Factor):
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Gaussian(Factor):
+    """A factor of independent Normal units."""
+
     mean: Array
     scale: Array
 
@@ -131,7 +137,7 @@ class Gaussian(Factor):
 @array_tree
 @dataclass(frozen=True, eq=False)
 class JointGaussian(Gaussian):
-    """With the covariance root' · root, of which `scale` has the marginals."""
+    """A Normal factor with the covariance root' · root. `scale` holds the marginal deviations."""
 
     root: Array
 
@@ -156,14 +162,14 @@ class JointGaussian(Gaussian):
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Spiked(Factor):
-    """Each spike is kept with its slabs, which are Normal if it is on."""
+    """A spike-and-slab factor. Each spike is kept with its slabs, which are Normal if it is on."""
 
     family: Family = field(metadata={"static": True})
     logits: Array
-    """One for each pool."""
+    """The logit of each pool's spike."""
     slab: Gaussian
     rate: Array
-    """For each unit, the probability that it is on."""
+    """The probability that each unit is on."""
     mean: Array
 
     @classmethod
@@ -208,10 +214,10 @@ class Spiked(Factor):
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Clamped(Factor):
-    """The units that `layer` holds fixed are certain, and the others follow `free`."""
+    """A factor in which the units that `layer` clamps are certain, and the others follow `free`."""
 
     layer: Layer
-    """It has the natural parameters of `free`."""
+    """The partly clamped layer, with the natural parameters of `free`."""
     free: Factor
     mean: Array
 
@@ -238,11 +244,15 @@ class Clamped(Factor):
         return self.layer.pinned(self.free.sample(key, shape))
 
     def log_probs(self, x: Array) -> tuple[Array, float]:
-        """Nothing is reparametrized through this factor, so the parts aren't told apart."""
+        """The log-probability of `x`, all of it reported as the discrete part.
+
+        Nothing is reparametrized through this factor, so the parts aren't told apart.
+        """
         return self.layer.score(x) - self.layer.log_normalizer(), 0.0
 
 
 def factor_for(layer: Layer, natural: Natural) -> Factor:
+    """The factor with these natural parameters for a layer, whose clamped units stay fixed."""
     free = factor_of(layer.family, natural)
     if layer.mask is None:
         return free
@@ -255,6 +265,7 @@ def has_factor(family: Family) -> bool:
 
 
 def factor_of(family: Family, natural: Natural) -> Factor:
+    """The factor with these natural parameters for unclamped units of a family."""
     if family.is_discrete:
         return Discrete(family, natural.linear, family.mean(natural))
     slab = Gaussian(natural.linear / natural.precision, natural.precision**-0.5)

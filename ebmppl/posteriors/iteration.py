@@ -1,4 +1,4 @@
-"""Iterate on a batch of rows until each has settled. A row that has is left alone."""
+"""Iterate on a batch of rows until each has converged. A row that has is left alone."""
 
 from __future__ import annotations
 
@@ -18,18 +18,26 @@ _SPARE_IN_TRAINING = 0.05
 
 @dataclass(frozen=True)
 class Budget:
+    """The limits at which an iteration stops."""
+
     tolerance: float
     max_steps: int
     spare: float = 0.0
-    """The share of the rows that may be left unsettled. At 0, no row's result depends on others."""
+    """The share of the rows that may stay unconverged. At 0, no row's result depends on others."""
 
     @property
     def waits_for_all(self) -> bool:
-        """At a tolerance of 0, every row takes every step."""
+        """Whether the iteration goes on until every row has converged.
+
+        That needs a positive tolerance: at 0, every row takes every step.
+        """
         return self.tolerance > 0 and not self.spare
 
     def in_training(self) -> Budget:
-        """The slowest few rows would take most of the time, and barely change the gradient."""
+        """The budget for a training step, which leaves the slowest few rows unconverged.
+
+        They would take most of the time, and barely change the gradient.
+        """
         return replace(self, spare=_SPARE_IN_TRAINING)
 
 
@@ -42,10 +50,10 @@ def iterate(
     stride: int = 1,
     narrowed: Callable[[P, Array], P] | None = None,
 ) -> tuple[S, Array]:
-    """The last state, and whether each row was still moving.
+    """Advance `state` to convergence. Return it, and whether each row was still moving.
 
     Args:
-        advance: takes up to `stride` steps, and says which rows have yet to settle.
+        advance: takes up to `stride` steps, and says which rows have yet to converge.
         state: arrays that all start with the axes `rows`.
         narrowed: gives the problem for some rows. With it, the stragglers go on in a small batch.
     """
@@ -80,7 +88,7 @@ def iterate(
 
 
 def by_row(is_first: Array, first: S, second: S) -> S:
-    """For each row, one tree's arrays or the other's."""
+    """Select each row from `first` where `is_first` holds, and from `second` elsewhere."""
     where = backend(is_first).xp.where
     return tree_map(
         lambda a, b: where(is_first if a.ndim == is_first.ndim else is_first[..., None], a, b),

@@ -35,6 +35,8 @@ _FIRST_STEP = 0.5
 
 @dataclass(frozen=True)
 class MeanField(VariationalInference):
+    """Mean-field inference, which iterates each row's factors to a fixed point of the bound."""
+
     budget: Budget
     takes_missing = True
 
@@ -44,7 +46,10 @@ class MeanField(VariationalInference):
         )
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
-        """At a fixed point the bound is flat in the factors, so no gradient need pass through."""
+        """The positive phase: the lower bound at the factors that maximize it.
+
+        At a fixed point the bound is flat in the factors, so no gradient need pass through them.
+        """
         posterior = batch.posterior
         factors, _ = solve(detached(posterior), batch.rows, self.budget.in_training())
         log_mass = bound.lower_bound(posterior, factors)
@@ -62,7 +67,10 @@ class MeanField(VariationalInference):
 
 
 class _Covariance(NamedTuple):
-    """For Normal or sparse codes under Normal children. It doesn't depend on the data."""
+    """The posterior covariance of Normal or sparse codes under Normal children.
+
+    It doesn't depend on the data.
+    """
 
     root: Array
     scale: Array
@@ -71,7 +79,7 @@ class _Covariance(NamedTuple):
 
 
 class _Damping(NamedTuple):
-    """For each row."""
+    """The state of each row's damped updates: its step size, bound, and last direction."""
 
     step: Array
     bound: Array
@@ -123,7 +131,7 @@ def solve(
 def _sweep(
     target: Target, covariances: dict[str, _Covariance], state: _State
 ) -> tuple[_State, Array]:
-    """The new state, and for each row how far the undamped updates would have moved it."""
+    """Update every layer once. Also return how far undamped updates would have moved each row."""
     xp, factors, damping = target.ops.xp, dict(state.factors), state.damping
     distances, heading = [], {}
     for name in sweep_order(target):
@@ -155,7 +163,7 @@ def _between(old: Natural, new: Natural, step: Array) -> Natural:
 
 
 def _best_natural(target: Target, layer: Layer, factors: Factors) -> Natural:
-    """For each unit, the best factor if no other unit changed."""
+    """The natural parameters of each unit's best factor, if no other unit changed."""
     own, natural = factors[layer.name], _under_the_rest(target, layer, factors)
     for link in target.links_from(layer.name):
         gradient, precision = bound.link_derivatives(link, factors)
@@ -166,7 +174,7 @@ def _best_natural(target: Target, layer: Layer, factors: Factors) -> Natural:
 
 
 def _under_the_rest(target: Target, layer: Layer, factors: Factors) -> Natural:
-    """The layer under every term but those of its children."""
+    """A layer's natural parameters under every term but those of its children."""
     own, name = factors[layer.name], layer.name
     natural = target.conditional(name, means_of(factors)).natural
     if (coupling := target.self_coupling(name)) is not None:
@@ -178,6 +186,7 @@ def _under_the_rest(target: Target, layer: Layer, factors: Factors) -> Natural:
 
 
 def _ascended(target: Target, layer: Layer, factors: Factors, covariance: _Covariance) -> Factor:
+    """Move a jointly Normal layer's mean by one preconditioned gradient step on the bound."""
     mean, (linear, precision) = factors[layer.name].mean, _under_the_rest(target, layer, factors)
     links = target.links_from(layer.name)
     pulls = [link.pulled_back(bound.link_derivatives(link, factors)[0]) for link in links]
@@ -190,6 +199,7 @@ def _interacts(target: Target, name: str) -> bool:
 
 
 def _is_joint(target: Target, layer: Layer) -> bool:
+    """Whether a layer gets a full covariance: it is Normal and free, with dense Normal children."""
     links = target.links_from(layer.name)
     is_plain = layer.family.is_gaussian and target.self_coupling(layer.name) is None
     are_dense = bool(links) and all(x.is_normal and x.pattern is None for x in links)

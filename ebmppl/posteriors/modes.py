@@ -15,6 +15,8 @@ from ebmppl.posteriors.iteration import Budget
 
 @dataclass(frozen=True)
 class Mode(PointInference):
+    """MAP inference, which finds the mode of each row's posterior."""
+
     budget: Budget
     finds_modes = takes_missing = True
 

@@ -16,7 +16,10 @@ from ebmppl.posteriors.stages import Unrolled
 
 
 class Network(ABC):
-    """Its inputs are the visible sites' values, each with one leading axis of rows."""
+    """A network as a pure function of its weights.
+
+    Its inputs are the visible sites' values, each with one leading axis of rows.
+    """
 
     @abstractmethod
     def init(self, key: Key, inputs: list[Array], num_outputs: int) -> Weights: ...
@@ -64,7 +67,7 @@ class MLP(Network):
 
 @dataclass(frozen=True, eq=False)
 class Plain(Network):
-    """An unrolled stack."""
+    """An `Unrolled` stack as a `Network`."""
 
     network: Unrolled
 
@@ -76,6 +79,7 @@ class Plain(Network):
 
 
 def visible_inputs(batch: Batch) -> list[Array]:
+    """The inputs of a network: each visible layer's values, shaped (rows, *layer.shape)."""
     visible = [layer for layer in batch.model.layers if layer.name in batch.visible]
     return [batch.visible[layer.name].reshape((-1, *layer.shape)) for layer in visible]
 

@@ -28,7 +28,10 @@ def total_width(layers: Sequence[Layer]) -> int:
 
 
 def factors_from(output: Any, layers: Sequence[Layer], rows: Shape) -> Factors:
-    """`output` is a dict by site, or one site's tuple of parameters, or one array of them all."""
+    """Read a network's output as one factor for each of `layers`.
+
+    `output` is a dict by site, or one site's tuple of parameters, or one array of them all.
+    """
     names = [layer.name for layer in layers]
     if isinstance(output, Mapping):
         if set(output) != set(names):
@@ -45,6 +48,7 @@ def factors_from(output: Any, layers: Sequence[Layer], rows: Shape) -> Factors:
 
 
 def _factor(output: Any, layer: Layer, rows: Shape) -> Factor:
+    """Read one layer's factor from a tuple of parameters, or from one array that holds them all."""
     sizes, family = list(widths(layer).values()), layer.family
     if isinstance(output, tuple | list) and len(output) == len(sizes):
         parts = [_flat(x, size, [layer], rows) for x, size in zip(output, sizes, strict=True)]
@@ -69,6 +73,7 @@ def _split(x: Array, sizes: list[int], merged: bool = False) -> list[Array]:
 
 
 def _flat(x: Any, size: int, layers: Sequence[Layer], rows: Shape) -> Array:
+    """Reshape an encoder's output to (*rows, size), or say what it should have returned."""
     shape = tuple(getattr(x, "shape", ()))
     if shape[:1] != (math.prod(rows),) or math.prod(shape[1:]) != size:
         needs = "; ".join(

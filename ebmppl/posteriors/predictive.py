@@ -20,14 +20,17 @@ from ebmppl.posteriors.stages import Stage
 
 @dataclass(frozen=True)
 class ModeEncoder(PointInference):
+    """An encoder that learns to predict the posterior mode of one layer of codes."""
+
     budget: Budget
-    """For the codes that it learns from."""
+    """The budget for finding the codes that the encoder learns from."""
     num_refinements: int
 
     finds_modes = True
 
     @abstractmethod
-    def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array: ...
+    def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array:
+        """The encoder's prediction of the codes, from the link's observed child."""
 
     def why_unsupported(self, posterior: Target) -> str | None:
         if len(posterior.layers) == len(posterior.links) == 1:
@@ -49,7 +52,10 @@ class ModeEncoder(PointInference):
         return Codes(by_row(posterior.log_density(end) > posterior.log_density(start), end, start))
 
     def _phase(self, batch: Batch, weights: Weights, alpha: float, pulls: bool) -> Phase:
-        """log p(x, h) − α/2 · |h − f(x)|², at the best h, with or without the second term."""
+        """The positive phase: log p(x, h) − α/2 · |h − f(x)|² at the best h, for the encoder f.
+
+        The second term takes part in the choice of h only if `pulls`.
+        """
         posterior = batch.posterior
         (layer,), (link,), fixed = posterior.layers, posterior.links, detached(posterior)
         guess = self.predicted(detached(layer), self._seen(link), weights)
@@ -76,7 +82,10 @@ class PSD(ModeEncoder):
     is_tied: bool
 
     def init(self, key: Key, batch: Batch) -> Weights:
-        """Small enough that tanh starts out nearly linear, and few codes are shrunk to 0."""
+        """The encoder's initial weights.
+
+        They are small enough that tanh starts out nearly linear, and few codes are shrunk to 0.
+        """
         (link,), xp = batch.posterior.links, batch.model.ops.xp
         squares = (link.weight * link.weight).reshape((len(link.weight), -1)).sum(-1)
         scales, ones = 0.25 / xp.where(squares > 0, squares, 1.0), xp.ones_like(squares)
@@ -130,7 +139,7 @@ class LISTA(ModeEncoder):
         )
 
     def init(self, key: Key, batch: Batch) -> Weights:
-        """Those of ISTA, whose step is the inverse of the Gram matrix's largest eigenvalue."""
+        """The initial weights: ISTA's, with a step of 1 / the Gram matrix's largest eigenvalue."""
         (link,), ops = batch.posterior.links, batch.model.ops
         gram = link.gram()
         step = 1 / ops.xp.linalg.eigvalsh(gram)[-1]

@@ -19,7 +19,7 @@ from ebmppl.posteriors.iteration import Budget, by_row, iterate
 class _State(NamedTuple):
     values: Values
     ahead: Values
-    """Where the momentum leads."""
+    """The point to which the momentum leads, where the next gradient is taken."""
     age: Array
     step: Array
 
@@ -27,17 +27,18 @@ class _State(NamedTuple):
 def solve(
     target: Target, rows: Shape, budget: Budget, start: Values | None
 ) -> tuple[Values, Array]:
+    """The mode of each row, and whether each ran out of steps before reaching it."""
     ops, xp = target.ops, target.ops.xp
     sharp = {x.name: x.prior for x in target.layers if x.prior is not None and x.prior.is_sharp}
     smooth = target.with_layers(replace(target[name], prior=None) for name in sharp)
-    metric = {layer.name: _curvature(target, layer) for layer in target.layers}
+    preconditioner = {layer.name: _curvature(target, layer) for layer in target.layers}
     zeros = {
         x.name: xp.broadcast_to(ops.asarray(0, target.offset), (*rows, x.size))
         for x in target.layers
     }
 
     def dot(a: Values, b: Values, power: int = 0) -> Array:
-        return total((a[name] * b[name] * metric[name] ** power).sum(-1) for name in a)
+        return total((a[name] * b[name] * preconditioner[name] ** power).sum(-1) for name in a)
 
     def size(force: Values) -> Array:
         return dot(force, force, -1) ** 0.5
@@ -50,15 +51,15 @@ def solve(
 
     def advance(_: None, state: _State, count: Any) -> tuple[_State, Array]:
         old, ahead, age, step = state
-        strides = {name: step[..., None] / metric[name] for name in ahead}
+        strides = {name: step[..., None] / preconditioner[name] for name in ahead}
         gradient = ops.grad(smooth.log_density, ahead)
         moved = tree_map(lambda x, stride, g: x + stride * g, ahead, strides, gradient)
         new = {n: sharp[n].shrunk(x, strides[n]) if n in sharp else x for n, x in moved.items()}
-        height, new_gradient = ops.value_and_grad(smooth.log_density, new)
+        log_density, new_gradient = ops.value_and_grad(smooth.log_density, new)
         change, progress = _minus(new, ahead), _minus(new, old)
-        # Unlike a test on the heights, one on the slopes isn't swamped by rounding.
+        # Unlike a test on the log densities, one on the gradients isn't swamped by rounding.
         fits = step * dot(_minus(gradient, new_gradient), change) <= 1.001 * dot(change, change, 1)
-        fits = fits & xp.isfinite(height)
+        fits = fits & xp.isfinite(log_density)
         age = xp.where(dot(change, progress, 1) < 0, 0.0, age + 1)
         momentum = (age / (age + 3))[..., None]
         onward = tree_map(lambda x, d: x + momentum * d, new, progress)
@@ -81,7 +82,7 @@ def _minus(a: Values, b: Values) -> Values:
 
 
 def _curvature(target: Target, layer: Layer) -> Array:
-    """For each unit, that of its declared terms, so that the steps suit any scale of weights."""
+    """Each unit's curvature under its declared terms, so that steps suit any scale of weights."""
     terms = [link.curvature(link.precision) for link in target.links_from(layer.name)]
     if (link := target.link_to(layer.name)) is not None:
         terms.append(link.precision)

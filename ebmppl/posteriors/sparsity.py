@@ -8,7 +8,7 @@ _MIN_MEAN = 1e-6
 
 
 def sparsity_penalty(rates: Array, target: float) -> Array:
-    """Σ KL(target ‖ each unit's mean over the rows), up to a constant."""
+    """The sum over units of KL(target ‖ the unit's mean over the rows), up to a constant."""
     xp = backend(rates).xp
     means = xp.clip(rates.reshape((-1, rates.shape[-1])).mean(0), _MIN_MEAN, 1 - _MIN_MEAN)
     return -(target * xp.log(means) + (1 - target) * xp.log1p(-means)).sum()

@@ -15,24 +15,28 @@ from ebmppl.posteriors.iteration import Budget, iterate
 
 _RELAXATION = 1.8
 _STRIDE = 5
-"""Steps between two tests of convergence, each of which costs one more."""
+"""The number of steps between tests of convergence, each of which costs one more step."""
 
 
 class _Rows(NamedTuple):
-    """With A the whitened dictionary, its atoms at length 1, and A'A = V · diag(s) · V'."""
+    """The ADMM problem for a batch of rows.
+
+    Below, A is the whitened dictionary with its atoms at length 1, and A'A = V · diag(s) · V'.
+    """
 
     layer: Layer
     data: Array
     """The whitened data, times V."""
     gains: Array
-    """1 / (s + rho)."""
+    """The gain along each column of V, 1 / (s + rho)."""
     step: Array
-    """1 / rho for each unit, on the scale of its atom."""
+    """The proximal step size of each unit: 1 / rho, on the scale of its atom."""
     floor: Array
     """The least imbalance that rounding allows."""
 
 
 def applies(target: Target) -> bool:
+    """Whether the target is one sparse layer, with dense Normal children of shared precision."""
     layer, *others = target.layers
     is_alone = not (others or target.couplings) and target.remainder is None
     is_shared = all(link.is_normal and link.precision.ndim == 1 for link in target.links)
@@ -44,6 +48,7 @@ def applies(target: Target) -> bool:
 def solve(
     target: Target, rows: Shape, budget: Budget, start: Values | None
 ) -> tuple[Values, Array]:
+    """The mode of each row, and whether each ran out of steps before reaching it."""
     (layer,), ops, xp = target.layers, target.ops, target.ops.xp
     assert layer.prior is not None
     atoms, data = _whitened(target, rows)
@@ -65,9 +70,9 @@ def solve(
     def advance(rows: _Rows, y: Array, count: Any) -> tuple[Array, Array]:
         def step(_: Any, y: Array) -> Array:
             z = _shrunk(rows, y)
-            gap = z - y
-            correction = ((rows.data - (z + gap) @ forward) * rows.gains) @ backward
-            return y + _RELAXATION * (gap + correction)
+            difference = z - y
+            correction = ((rows.data - (z + difference) @ forward) * rows.gains) @ backward
+            return y + _RELAXATION * (difference + correction)
 
         y = ops.loop(count, step, y)
         z = _shrunk(rows, y)

@@ -15,12 +15,12 @@ ACTIVATIONS = ("sigmoid", "tanh", "relu", "linear")
 @array_tree
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """gain · activation(x @ weight + bias)."""
+    """One feed-forward layer: gain · activation(x @ weight + bias)."""
 
     weight: Array
     bias: Array
     activation: str | Family = field(metadata={"static": True})
-    """One of `ACTIVATIONS`, "shrink", or a discrete family, for its means."""
+    """The activation: one of `ACTIVATIONS`, "shrink", or a discrete family, for its means."""
     pattern: Operator | None = field(default=None, metadata={"static": True})
     is_transposed: bool = field(default=False, metadata={"static": True})
     gain: Array | None = None
@@ -32,11 +32,12 @@ class Stage:
 
     @classmethod
     def up(cls, link: Link, weight: Array, bias: Array, activation: str) -> Stage:
-        """From a link's child to its parent, with a weight shaped like the link's own."""
+        """The stage from a link's child to its parent, with a weight shaped like the link's own."""
         return cls(weight, link.for_units(bias), activation, link.pattern, is_transposed=True)
 
     @classmethod
     def down(cls, link: Link) -> Stage:
+        """The stage from a link's parent to its child's mean."""
         return cls(link.weight, link.bias, "linear" if link.is_normal else "sigmoid", link.pattern)
 
     @property
@@ -78,7 +79,7 @@ class Stage:
         return {"sigmoid": ops.sigmoid, "tanh": ops.xp.tanh, "linear": lambda x: x}[kind](predictor)
 
     def centered(self, mean: Array) -> Stage:
-        """The same function of x − mean."""
+        """The stage that applies this one to x − mean."""
         return replace(self, bias=self.bias - self.product(mean))
 
 
@@ -101,7 +102,7 @@ class Unrolled:
 
     @property
     def weights(self) -> dict[str, Array]:
-        """By names such as "0.weight"."""
+        """The network's arrays, by names such as "0.weight"."""
         names = ("weight", "bias", "gain", "threshold")
         each = {f"{i}.{n}": getattr(stage, n) for i, stage in enumerate(self.stages) for n in names}
         return {name: x for name, x in each.items() if x is not None}

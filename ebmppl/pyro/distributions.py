@@ -16,6 +16,8 @@ from ebmppl.pyro.constraints import unit_norm as unit_norm
 
 
 class _Discrete(TorchDistribution):
+    """The base of the discrete distributions, whose support can be enumerated."""
+
     _ops = torch_backend
     has_enumerate_support = True
 

@@ -15,7 +15,7 @@ from ebmppl.ppl.host.protocol import FROZEN, Hook, Message
 
 
 class _Rebinding(TorchFunctionMode):
-    """Hands each torch function another tensor in place of some parameters.
+    """A torch mode that hands each function other tensors in place of some parameters.
 
     `pyro.module` announces a network's parameters but ignores the values that come back, and the
     network itself is out of a handler's reach.
@@ -41,7 +41,10 @@ _REBINDING: ContextVar[_Rebinding | None] = ContextVar("ebmppl_rebinding", defau
 
 
 class Intercept(Messenger):
-    """The outermost one in use holds the rebinding, since torch's modes must nest."""
+    """A handler that calls `before` and `after` on each message, and rebinds modules' weights.
+
+    The outermost one in use holds the rebinding, since torch's modes must nest.
+    """
 
     def __init__(self, before: Hook, after: Hook) -> None:
         super().__init__()

@@ -28,6 +28,8 @@ from ebmppl.pyro.optimizers import PyroOptimizer, ScheduledAdam
 
 
 class PyroHost:
+    """The `Host` that runs models on Pyro and torch."""
+
     name = "pyro"
 
     @property
@@ -203,7 +205,10 @@ def _global_generators() -> list[torch.Generator]:
 
 @contextmanager
 def _store_kept() -> Iterator[Any]:
-    """`get_state` cuts the links by which `SVI` finds the store's leaves. Reading mends them."""
+    """Yield the param store, and afterwards mend the links by which `SVI` finds its leaves.
+
+    `get_state` cuts those links, and reading the values mends them.
+    """
     params = pyro.get_param_store()
     try:
         yield params
@@ -215,6 +220,6 @@ HOST: Host = PyroHost()
 
 
 class OnPyro(Hosted):
-    """Gives a shared class its host."""
+    """The mixin that gives a shared class Pyro as its host."""
 
     host = HOST

@@ -22,6 +22,8 @@ from ebmppl.pyro.workers import WorkerSeed
 
 @dataclass
 class _Chain:
+    """The state of one chain of Pyro's `MCMC`, with the statistics of its draws so far."""
+
     key: Key
     traced: TracedModel
     data: Any
@@ -33,13 +35,13 @@ class _Chain:
         self.sites = self.current()
 
     def current(self) -> dict[str, Array]:
-        """Floats, because Pyro's `diagnostics` fails on integers."""
+        """The sites' current values, as floats, because Pyro's `diagnostics` fails on integers."""
         values, to_site = self.state.values, self.traced.to_site
         return {name: to_site(name, x).to(x.dtype) for name, x in values.items()}
 
 
 class PyroKernel(BoundKernel, MCMCKernel):
-    """Any of our kernels as an `MCMCKernel`. The model is read once, as each chain starts."""
+    """An ebmppl kernel as Pyro's `MCMCKernel`. The model is read once, as each chain starts."""
 
     host = HOST
     _chain: _Chain | None
@@ -53,7 +55,10 @@ class PyroKernel(BoundKernel, MCMCKernel):
 
     @property
     def save_params(self) -> list[str]:
-        """Sorted, because `MCMC` packs draws in this order and unpacks them in sorted order."""
+        """The names of the sites to keep, sorted.
+
+        `MCMC` packs draws in this order, and unpacks them in sorted order.
+        """
         return sorted(self.initial_params if self._saved is None else self._saved)
 
     @save_params.setter
@@ -95,11 +100,11 @@ class PyroKernel(BoundKernel, MCMCKernel):
         return chain.sites
 
     def diagnostics(self) -> dict[str, Any]:
-        """Each draw's figures, and the "divergences" that ArviZ's `from_pyro` insists on."""
+        """Each draw's statistics, and the "divergences" that ArviZ's `from_pyro` insists on."""
         stats = {} if self._chain is None else self._chain.stats
         divergences = [i for i, x in enumerate(stats.get("diverging", [])) if np.any(x)]
         return {"divergences": divergences, "stats": stats}
 
     def cleanup(self) -> None:
-        """Forget the start too, or sequential chains would all share it."""
+        """Forget the chain and its starting values, which sequential chains would else share."""
         self.initial_params = None

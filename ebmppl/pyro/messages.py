@@ -36,7 +36,10 @@ class DeferredUnit(dist.Unit):
 
 
 class Point(dist.Delta):
-    """Pyro's own divergence from a `Delta`, which `TraceMeanField_ELBO` uses, drops its density."""
+    """A `Delta` whose KL divergence includes its log density.
+
+    Pyro's own divergence from a `Delta`, which `TraceMeanField_ELBO` uses, drops it.
+    """
 
 
 @register_kl(Point, dist.Distribution)
@@ -45,6 +48,8 @@ def _divergence(point: Point, other: Any) -> Array:
 
 
 class PyroRegistry(Registry):
+    """The `Registry` that reads Pyro's messages and distributions."""
+
     dist = dist
     our_dist = distributions
     normalized_modules = "pyro.distributions", "torch.", "ebmppl."
@@ -83,7 +88,10 @@ class PyroRegistry(Registry):
         return biject_to(support)
 
     def mappable_support(self, fn: Any, support: Any) -> Any:
-        """torch has no map onto a mixture's own constraint, but has one onto its components'."""
+        """The support to map onto: for a mixture, that of its components, if they share one.
+
+        torch has no map onto a mixture's own constraint.
+        """
         if not isinstance(fn, dist.MixtureSameFamily):
             return support
         shared = fn.component_distribution.support

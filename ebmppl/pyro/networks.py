@@ -15,6 +15,8 @@ from ebmppl.posteriors.stages import Unrolled
 
 
 class TorchNetwork(Network):
+    """A `Network` that calls a copy of a torch module, in evaluation mode."""
+
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = copy.deepcopy(module).eval()
 

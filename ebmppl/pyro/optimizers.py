@@ -21,7 +21,7 @@ from ebmppl.ppl.host.protocol import LossFunction, Params, R
 
 
 class _InPlace(ABC):
-    """`host.Optimizer`, whose state is the number of steps taken."""
+    """The base of the `Optimizer`s that update their own tensors. The state is the step count."""
 
     def init(self, params: Params, constraints: Mapping[str, Any]) -> int:
         self._constraints = {n: c or torch_constraints.real for n, c in constraints.items()}
@@ -74,17 +74,21 @@ class _InPlace(ABC):
         return {name: t(leaves[name]) for name, t in self._transforms.items()}
 
     @abstractmethod
-    def _descend(self, step: int) -> None: ...
+    def _descend(self, step: int) -> None:
+        """Update the leaves from their gradients."""
 
     @abstractmethod
     def _memory(self) -> dict[str, Any]:
-        """What it keeps for each param."""
+        """The optimizer's own state for each param, such as Adam's moments."""
 
     @abstractmethod
-    def _recall(self, memory: dict[str, Any]) -> None: ...
+    def _recall(self, memory: dict[str, Any]) -> None:
+        """Restore the state that `_memory` gave."""
 
 
 class ScheduledAdam(_InPlace):
+    """torch's Adam, with a given step size for each step."""
+
     def __init__(self, step_sizes: np.ndarray, momentum: float, epsilon: float) -> None:
         self._step_sizes, self._options = step_sizes, {"betas": (momentum, 0.999), "eps": epsilon}
 
@@ -103,10 +107,12 @@ class ScheduledAdam(_InPlace):
         self._adam.step()
 
     def end_epoch(self, loss: float) -> None:
-        """The step sizes are fixed in advance."""
+        """Do nothing, since the step sizes are fixed in advance."""
 
 
 class PyroOptimizer(_InPlace):
+    """The `Optimizer` that wraps one from `pyro.optim`."""
+
     def __init__(self, optimizer: Any) -> None:
         if not isinstance(optimizer, PyroOptim):
             raise TypeError(
@@ -116,7 +122,10 @@ class PyroOptimizer(_InPlace):
         self._optim = optimizer
 
     def _named(self) -> AbstractContextManager[Any]:
-        """Per-param options and states are looked up by the name that the store gives a tensor."""
+        """A scope in which the param store holds the leaves, under their names.
+
+        Per-param options and states are looked up by the name that the store gives a tensor.
+        """
         state = {"params": self._leaves, "constraints": self._constraints}
         return pyro.get_param_store().scope(state)
 

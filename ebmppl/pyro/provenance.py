@@ -24,7 +24,10 @@ _READS_OUT = {
 
 
 class _Tracker(TorchFunctionMode):
-    """Tags are kept by storage, so that views and in-place writes carry them."""
+    """A torch mode that tags each tensor with the inputs that flow into it.
+
+    Tags are kept by storage, so that views and in-place writes carry them.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,6 +77,7 @@ class _Tracker(TorchFunctionMode):
 def dependencies(
     fn: Callable[[dict[str, Array]], dict[str, list[Array]]], inputs: dict[str, Array]
 ) -> dict[str, set[str]]:
+    """The names of the inputs that flow into each of the outputs of `fn`."""
     tracker = _Tracker()
     copies = tree_map(lambda x: x.detach().clone(), inputs)
     for name, x in copies.items():

@@ -1,4 +1,4 @@
-"""Pyro's `SVI` trains only what is in the param store, so bound values go there to start from."""
+"""Put bound values in Pyro's param store as starting values, since `SVI` trains only those."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from ebmppl.ppl.host.protocol import Message
 from ebmppl.pyro.handlers import declared_value
 
 _STARTS = WeakIdKeyDictionary()
-"""For each of the store's leaves that began as a bound value, that value."""
+"""The bound value from which each of the store's leaves began, for those that began from one."""
 
 
 def from_the_first_step(message: Message, seen: set[str]) -> Array:
-    """The stored value, which starts again from the message's unless its name has been `seen`."""
+    """A param's stored value, restarted from the message's unless its name has been `seen`."""
     name, value = message["name"], message["value"]
     leaf = getattr(value, "unconstrained", lambda: None)()
     is_stored = leaf is not None and pyro.get_param_store().param_name(leaf) == name
@@ -25,7 +25,7 @@ def from_the_first_step(message: Message, seen: set[str]) -> Array:
 
 
 def continued(message: Message, value: Array) -> Array:
-    """The stored value, which starts again from `value` unless that is where it began."""
+    """A param's stored value, restarted from `value` unless that is where it began."""
     store, name = pyro.get_param_store(), message["name"]
     start = _STARTS.get(store[name].unconstrained()) if name in store else None
     return _stored(message, value, start is not value and not _is_equal(start, value))
@@ -36,6 +36,7 @@ def _is_equal(start: Array | None, value: Array) -> bool:
 
 
 def _stored(message: Message, value: Array, restarts: bool) -> Array:
+    """A param's stored value, which is first set to `value` if it is absent or `restarts`."""
     store, name = pyro.get_param_store(), message["name"]
     if restarts and name in store:
         del store[name]

@@ -20,7 +20,10 @@ from ebmppl.pyro.host import HOST
 
 
 class _Guide:
-    """Holds what one `SVI` carries between steps. In the param store, chains would be optimized."""
+    """The guide given to `SVI`, which holds what one run carries between steps.
+
+    In the param store, the chains would be optimized.
+    """
 
     def __init__(self, objective: PyroObjective, inner: BoundGuide | None) -> None:
         self.objective, self.inner = objective, inner
@@ -29,9 +32,10 @@ class _Guide:
         self._seen: set[str] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        """The objective does the inner guide's work, so there is nothing to draw."""
+        """Draw nothing, since the objective does the inner guide's work."""
 
     def read(self, model: Model, call: Call) -> tuple[TracedModel, WeightedInference]:
+        """Trace the model on a batch and check it. Return it, with the inference to use."""
         is_first = self._reader is None or self._reader.model is not model
         reader = (
             ModelReader(HOST, model, has_data=True)
@@ -56,17 +60,20 @@ class _Guide:
 
 
 class PyroObjective(BoundObjective):
-    """Any of our objectives as the loss of `SVI`."""
+    """An ebmppl objective as the loss of Pyro's `SVI`."""
 
     host = HOST
     _spare_guide: _Guide | None = None
 
     def guide(self, guide: BoundGuide | None = None) -> Model:
-        """What to give `SVI` beside this objective: `guide`, if any, and any persistent chains."""
+        """Make the guide to give `SVI`, which holds `guide`, if any, and any persistent chains."""
         return _Guide(self, self._checked_guide(guide))
 
     def __call__(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> Array:
-        """The loss, with its gradient. Without gradients, as in `evaluate_loss`, no chain moves."""
+        """Compute the differentiable loss, and advance any chains.
+
+        Without gradients, as in `evaluate_loss`, it returns a value to report, and no chain moves.
+        """
         if torch.jit.is_tracing():
             raise ValueError(
                 f"{type(self).__name__} can't be traced by torch.jit, which would freeze its "
@@ -82,6 +89,7 @@ class PyroObjective(BoundObjective):
         return loss
 
     def _holder(self, guide: Model, call: Call) -> _Guide:
+        """The `_Guide` that holds this run's state: the one given, or else a spare one."""
         if isinstance(guide, _Guide) and guide.objective is self:
             return guide
         inner = self._inside_foreign_guide(guide, call)

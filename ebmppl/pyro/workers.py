@@ -21,6 +21,8 @@ _SEEDS: weakref.WeakSet[WorkerSeed] = weakref.WeakSet()
 
 
 class WorkerSeed(HasMovedFields):
+    """A source of keys that differ from run to run, even in Pyro's worker processes."""
+
     def __init__(self) -> None:
         self._home, self.salt = os.getpid(), 0
         _SEEDS.add(self)
