@@ -26,12 +26,13 @@ def parser(description: str | None, needs_data: bool = True) -> argparse.Argumen
 
 
 def use_device(name: str) -> str:
-    """Make it the default of each host, here and in the processes that this one starts."""
+    """Make `name` each host's default device, here and in the processes that this one starts."""
     os.environ[_DEVICE] = name
     return name
 
 
 def host(name: str) -> ModuleType:
+    """Import ebmppl's module for a host, and apply the chosen device."""
     ebm = importlib.import_module(f"ebmppl.{name}")
     if (device := os.environ.get(_DEVICE)) is not None and name == "pyro":
         importlib.import_module("torch").set_default_device(device)
@@ -42,7 +43,7 @@ def host(name: str) -> ModuleType:
 
 
 def numpy(x: Any) -> np.ndarray:
-    """From either host and any device, which also waits for the result."""
+    """Convert an array of either host, on any device, to NumPy. This waits for the result."""
     return x.numpy(force=True) if hasattr(x, "numpy") else np.asarray(x)
 
 
@@ -93,7 +94,7 @@ def milliseconds(
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """As Markdown, a row at a time."""
+    """Print a Markdown table, a row at a time."""
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

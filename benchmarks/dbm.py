@@ -39,7 +39,10 @@ def score(ebm: ModuleType, mnist: Splits, model: Any) -> None:
 
 
 def classify(ebm: ModuleType, mnist: Splits, model: Any) -> None:
-    """Both networks get the same training, at the better of two step sizes on held-out rows."""
+    """Compare classifiers that start from the DBM's weights and from random ones.
+
+    Both get the same training, at the better of two step sizes on held-out rows.
+    """
     rows, labels = (
         (mnist.train / 255).astype(np.float32),
         np.eye(10, dtype=np.float32)[mnist.train_labels],
@@ -71,6 +74,7 @@ def classify(ebm: ModuleType, mnist: Splits, model: Any) -> None:
 
 
 def recognize(ebm: ModuleType, mnist: Splits, model: Any) -> None:
+    """Compare a recognition network with mean field, in time and in the bound."""
     frozen, test = ebm.freeze(model), common.binarized(mnist.test)
     guide = ebm.AmortizedGuide(frozen, ebm.MLP([64]), num_refinements=1)
     options = {"num_epochs": 3, "preprocess": ebm.binarize, **QUIET}
@@ -97,7 +101,7 @@ def recognize(ebm: ModuleType, mnist: Splits, model: Any) -> None:
 
 
 def sweep(ebm: ModuleType, mnist: Splits, model: Any) -> None:
-    """Each weight is used once in either direction."""
+    """Time a Gibbs sweep beside its bare matmuls, which use each weight once in each direction."""
     from sweep import jax_matmuls, torch_matmuls
 
     matmuls = jax_matmuls if ebm.__name__.endswith("numpyro") else torch_matmuls

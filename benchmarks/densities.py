@@ -46,8 +46,8 @@ def rows(folder: Path, name: str) -> Iterator[tuple[object, ...]]:
         found[label] = scores[: len(valid)].mean(), scores[len(valid) :].mean(), num_steps, warned
     best = max(found, key=lambda label: found[label][0])
     for label, (on_valid, on_test, num_steps, warned) in found.items():
-        figures = num_steps, f"{on_valid:.2f}", f"{on_test:.2f}", PUBLISHED[name]
-        yield name, label + " ★" * (label == best), *figures, "yes" if warned else "no"
+        cells = num_steps, f"{on_valid:.2f}", f"{on_test:.2f}", PUBLISHED[name]
+        yield name, label + " ★" * (label == best), *cells, "yes" if warned else "no"
 
 
 def main() -> None:

@@ -57,9 +57,11 @@ def main() -> None:
         draws = ebm.run_chains(ebm.Exchange(model, num_steps=10), data, **options)
 
         def largest_z(statistic: str, of: Any) -> str:
-            gap = of(draws.posterior["J"].values, (0, 1)) - of(exact.posterior["J"].values, (0, 1))
+            difference = of(draws.posterior["J"].values, (0, 1)) - of(
+                exact.posterior["J"].values, (0, 1)
+            )
             errors = (arviz.mcse(x, method=statistic)["J"].values for x in (draws, exact))
-            return f"{abs(gap / np.hypot(*errors)).max():.1f}"
+            return f"{abs(difference / np.hypot(*errors)).max():.1f}"
 
         sizes = (f"{arviz.ess(x)['J'].min():.0f}" for x in (exact, draws))
         times = f"{seconds:.0f}", f"{draws.posterior.attrs['sampling_time']:.0f}"

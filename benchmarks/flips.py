@@ -20,10 +20,12 @@ QUIET = {"seed": 0, "progress_bar": False}
 def rows(name: str, params: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     ebm = common.host("pyro")
     kernel = ebm.BlockGibbs(common.bound_rbm(ebm, params))
-    settled = ebm.run_chains(kernel, num_samples=2, **QUIET).posterior
-    start = {site: settled[site].values[:, 0] for site in "vh"}
+    warmed_up = ebm.run_chains(kernel, num_samples=2, **QUIET).posterior
+    start = {site: warmed_up[site].values[:, 0] for site in "vh"}
 
-    shares = ", ".join(f"{np.diff(settled[site], axis=1).astype(bool).mean():.0%}" for site in "vh")
+    shares = ", ".join(
+        f"{np.diff(warmed_up[site], axis=1).astype(bool).mean():.0%}" for site in "vh"
+    )
 
     def by_flips(steps: int) -> None:
         options = {"num_warmup": 0, "thinning": 10, "init_values": start, **QUIET}
@@ -37,8 +39,8 @@ def rows(name: str, params: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     for threads in (1, 2):
         torch.set_num_threads(threads)
         times = common.milliseconds({name: (run, 300) for name, run in runs.items()}, 9)
-        figures = *times.values(), times["dense"] / times["by_flips"]
-        yield name, shares, threads, *(f"{x:.2f}" for x in figures)
+        cells = *times.values(), times["dense"] / times["by_flips"]
+        yield name, shares, threads, *(f"{x:.2f}" for x in cells)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ RUNS = ["numpyro:10", "pyro:8", "scikit-learn:5", "numpyro:90"]
 
 
 def train(library: str, num_epochs: int, folder: Path) -> tuple[dict, float, float]:
-    """The parameters, the seconds that training took, and the process's peak memory in GB."""
+    """Train an RBM. Return its params, the seconds taken, and the process's peak memory in GB."""
     images = load_mnist(folder / "mnist.npz").train
     if library == "scikit-learn":
         from sklearn.neural_network import BernoulliRBM

@@ -50,7 +50,7 @@ def learnergy(params: Params, num_chains: int) -> Run:
 
 
 def thrml(params: Params, num_chains: int) -> Run:
-    """thrml has spins, so this is the same model under the change of variable x = (s + 1) / 2."""
+    """Sweep the RBM in thrml, which has spins, under the change of variable x = (s + 1) / 2."""
     W, b, c = (params[name] for name in "Wbc")
     fields = np.concatenate([b / 2 + W.sum(1) / 4, c / 2 + W.sum(0) / 4])
     edges = np.argwhere(np.ones(W.shape)) + np.array([0, len(b)])
@@ -60,7 +60,7 @@ def thrml(params: Params, num_chains: int) -> Run:
 def thrml_ising(
     fields: np.ndarray, edges: np.ndarray, weights: np.ndarray, is_odd: np.ndarray, num_chains: int
 ) -> Run:
-    """A bipartite Ising model, one of whose sides is `is_odd`."""
+    """Sweep a bipartite Ising model in thrml. `is_odd` marks the nodes of one side."""
     import jax
     import jax.numpy as jnp
     from thrml import Block, SamplingSchedule, SpinNode, sample_states

@@ -15,7 +15,7 @@ BLOCK = re.compile(r"<!-- ((\w+)\.py[^>]*) -->\n.*?<!-- end -->", re.DOTALL)
 
 
 def output_of(command: str, options: list[str]) -> str:
-    """Its tables, and the first clause of each warning from the library."""
+    """Run a benchmark. Return its tables, and the first clause of each warning from the library."""
     script, *args = command.split()
     run = subprocess.run([sys.executable, HERE / script, *args, *options], capture_output=True)
     if run.returncode:

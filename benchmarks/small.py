@@ -17,7 +17,7 @@ Work = Callable[[int], object]
 
 
 def ours(host: str) -> tuple[Work, Work]:
-    """Functions that take a number of updates, and of sweeps of 10 chains."""
+    """Two functions: one runs a number of updates, and one a number of sweeps of 10 chains."""
     ebm, models = common.host(host), []
 
     def train(steps: int) -> None:
@@ -47,13 +47,13 @@ def seconds(work: Work, steps: int) -> float:
 
 
 def microseconds(work: Work, few: int, more: int) -> float:
-    """What each further step adds to a call, at the best of three tries."""
+    """The microseconds that each further step adds to a call, at the best of three tries."""
     short, long = (min(seconds(work, steps) for _ in range(3)) for steps in (few, few + more))
     return 1e6 * (long - short) / more
 
 
 def row(library: str) -> tuple[str, ...]:
-    """In a fresh process."""
+    """Time one library's import, first calls and steps. Run it in a fresh process."""
     started, scale = time.perf_counter(), 1 if library == "pyro" else 10
     train, sample = ours(library) if library in common.HOSTS else scikit_learn()
     firsts = time.perf_counter() - started, seconds(train, 100), seconds(sample, 1000)

@@ -29,7 +29,7 @@ def objective(rows: np.ndarray, codes: np.ndarray, atoms: np.ndarray) -> float:
 
 
 def spams_codes(rows: np.ndarray, atoms: np.ndarray) -> Any:
-    """Exact, by LARS, in a sparse matrix."""
+    """The exact codes, found by SPAMS's LARS, in a sparse matrix."""
     return spams.lasso(rows.T, D=np.ascontiguousarray(atoms).T, lambda1=PENALTY).T
 
 
@@ -44,7 +44,7 @@ def fista(rows: np.ndarray, atoms: np.ndarray) -> Iterator[np.ndarray]:
         yield codes
 
 
-def declared(ebm: ModuleType) -> Any:
+def sparse_model(ebm: ModuleType) -> Any:
     return ebm.models.SparseCoding(144, NUM_ATOMS, prior_scale=1 / PENALTY)
 
 
@@ -56,7 +56,7 @@ def learning(train: np.ndarray, hosts: list[str], with_sklearn: bool) -> Iterato
     yield "SPAMS", atoms, *[time.perf_counter() - started] * 2
     for host in hosts:
         ebm, started = common.host(host), time.perf_counter()
-        model = declared(ebm)
+        model = sparse_model(ebm)
         guide = ebm.MAPGuide(model, tolerance=2 * TOLERANCE)
         result = ebm.fit(model, train, guide, num_epochs=2, learning_rate=0.03, **QUIET)
         first, second = result.history["seconds"]  # only the first epoch compiles
@@ -77,7 +77,7 @@ def encoders(
     host: str, train: np.ndarray, test: np.ndarray, atoms: np.ndarray
 ) -> dict[str, Callable]:
     ebm = common.host(host)
-    model = ebm.freeze(ebm.with_params(declared(ebm), {"D": atoms}))
+    model = ebm.freeze(ebm.with_params(sparse_model(ebm), {"D": atoms}))
     guides = {
         "MAP": ebm.MAPGuide(model, tolerance=TOLERANCE),
         "MAP, default tolerance": ebm.MAPGuide(model),

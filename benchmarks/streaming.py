@@ -28,13 +28,16 @@ class Batches:
 
 
 def heap_megabytes() -> float:
-    """On Linux. The pages of a mapped file are left out, since the system drops them at will."""
+    """The size of this process's heap in MB, on Linux.
+
+    The pages of a mapped file are left out, since the system drops them at will.
+    """
     status = Path("/proc/self/status").read_text()
     return int(status.split("RssAnon:")[1].split()[0]) / 1000
 
 
 def job(host: str, data: Batches | Path) -> tuple[float, ...]:
-    """In a fresh process: the seconds of each call, and the peak of the heap."""
+    """Measure the seconds of each call, and the peak of the heap. Run it in a fresh process."""
     ebm, peak, times = common.host(host), [0.0], [0.0]
     rows = np.load(data, mmap_mode="r") if isinstance(data, Path) else data
 

@@ -27,7 +27,7 @@ def step_costs(params: dict[str, np.ndarray]) -> Iterator[tuple[str, ...]]:
 
 
 def efficiencies(params: dict[str, np.ndarray]) -> Iterator[tuple[object, ...]]:
-    """Both kernels step 128 rows at a time, for equally long."""
+    """Compare Gibbs and tempering by ESS a second. Both step 128 rows at a time, equally often."""
     ebm = common.host("numpyro")
     gibbs = ebm.BlockGibbs(common.bound_rbm(ebm, params))
     options = {"num_warmup": 2000, "num_samples": 10_000, "thinning": 10, "progress_bar": False}

@@ -15,7 +15,7 @@ RUNS = {"ocr_letters": (18, 150, 30), "mnist": (18, 50, 15)}
 
 
 def train(host: str, name: str, tracking: float, folder: Path) -> tuple[float, dict, list[dict]]:
-    """In a fresh process, so that the time includes compilation."""
+    """Time `fit`, and keep each epoch's params. Run it in a fresh process, to time compilation."""
     ebm, rows, stages = common.host(host), np.load(folder / f"{name}.npz")["train"], []
     started = time.perf_counter()
     result = ebm.fit(

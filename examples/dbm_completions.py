@@ -47,7 +47,7 @@ def main() -> None:
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     for axes, (name, rows) in zip(figure.subplots(len(strips)), strips.items(), strict=True):
         images = np.pad(np.asarray(rows, float).reshape(COUNT, 8, 8), [(0, 0), (0, 0), (0, 1)])
-        axes.set_facecolor("lightsteelblue")  # shows through the gaps
+        axes.set_facecolor("lightsteelblue")  # shows through the missing pixels
         axes.imshow(np.hstack(list(images)), cmap="gray_r", vmin=0, vmax=1)
         axes.set_ylabel(name, rotation=0, ha="right", va="center")
         axes.set(xticks=[], yticks=[])

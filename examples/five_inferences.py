@@ -47,7 +47,7 @@ def main() -> None:
         codes = sampled(1) if name == "Gibbs" else ebm.encode(model, test, guides[name])["h"]
         return np.asarray(codes), 1000 * (time.perf_counter() - started)
 
-    mean, mode = sampled(0), timed("MAP")[0]  # from chains of their own
+    mean, mode = sampled(0), timed("MAP")[0]  # the reference mean has chains of its own
     figure = Figure(figsize=(8, 3), layout="constrained")
     panels = dict(zip(["mode", "mean"], figure.subplots(1, 2, sharey=True), strict=True))
     print(
@@ -60,8 +60,8 @@ def main() -> None:
         codes, ms = timed(name)
         cost = 0.5 * (((test - codes @ atoms) / NOISE) ** 2).sum(1) + abs(codes).sum(1) / SCALE
         errors = [((codes - goal) ** 2).sum(1).mean() for goal in (mode, mean)]
-        figures = " | ".join(f"{x:.2f}" for x in (cost.mean(), *errors))
-        print(f"| {name} | {ms:.0f} | {figures} | {(codes != 0).sum(1).mean():.0f} |")
+        cells = " | ".join(f"{x:.2f}" for x in (cost.mean(), *errors))
+        print(f"| {name} | {ms:.0f} | {cells} | {(codes != 0).sum(1).mean():.0f} |")
         for (goal, axes), error in zip(panels.items(), errors, strict=True):
             axes.scatter(ms, error, label=name)
             axes.set(xscale="log", xlabel="milliseconds", title=f"squared error to the {goal}")

@@ -20,13 +20,14 @@ NUM_HIDDEN, NUM_CHAINS = 20, 100
 
 
 def parzen(samples: np.ndarray, rows: np.ndarray, flip: float) -> float:
-    """The mean log-likelihood of `rows`, as samples with each pixel flipped with this chance."""
+    """The mean log-likelihood of `rows`, as samples whose pixels flip with probability `flip`."""
     distances = rows @ (1 - samples).T + (1 - rows) @ samples.T
     kernels = distances * np.log(flip) + (rows.shape[1] - distances) * np.log1p(-flip)
     return float(logsumexp(kernels, axis=1).mean() - np.log(len(samples)))
 
 
 def score(draws: Any, valid: np.ndarray, test: np.ndarray) -> str:
+    """Format the Parzen score of the draws on `test`, at the flip rate that is best on `valid`."""
     samples = draws.posterior["v"].values.reshape(-1, test.shape[1]).astype(float)
     flip = max(np.linspace(0.04, 0.2, 9), key=lambda flip: parzen(samples, valid, flip))
     return f"{parzen(samples, test, flip):.2f}" + (

@@ -1,4 +1,4 @@
-"""A table with gaps, from end to end: fit it, fill it, and rank its unusual rows.
+"""A table with missing values, from end to end: fit it, fill it, and rank its unusual rows.
 
 The data are the Wisconsin breast cancer measurements (Wolberg, Street and Mangasarian), which come
 with scikit-learn. A fifth of the entries are hidden, and a few held-out rows are scrambled.
@@ -18,7 +18,7 @@ from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer, KNNImputer, SimpleImputer
 from sklearn.metrics import roc_auc_score
 
-GAPS = {"missing": "marginalize", "progress_bar": False}
+MISSING = {"missing": "marginalize", "progress_bar": False}
 NUM_ODD = 15
 
 
@@ -37,7 +37,7 @@ def main() -> None:
     truth, table = (truth - mean) / scale, (table - mean) / scale
     train, valid, test = table[:350], table[350:420], table[420:]
 
-    settings = {"num_epochs": args.epochs, "batch_size": 50, "valid": valid, "seed": 0, **GAPS}
+    settings = {"num_epochs": args.epochs, "batch_size": 50, "valid": valid, "seed": 0, **MISSING}
     fits = [ebm.fit(ebm.models.FactorAnalysis(30, k), train, **settings) for k in args.factors]
     model = max(fits, key=lambda fit: fit.history["valid_log_likelihood"][-1]).model
     print(f"The validation rows choose {model}.\n")
@@ -54,7 +54,7 @@ def main() -> None:
     # Each entry of a scrambled row comes from some real row, so only their combination is odd.
     suspects, is_odd = test.copy(), np.arange(len(test)) < NUM_ODD
     suspects[is_odd] = rng.permuted(test.to_numpy(), axis=0)[is_odd]
-    scores = np.asarray(ebm.log_likelihood(model, suspects, **GAPS).per_row)
+    scores = np.asarray(ebm.log_likelihood(model, suspects, **MISSING).per_row)
     surprise = -scores / suspects.notna().sum(axis=1)  # for each entry seen
     forest = IsolationForest(random_state=0).fit(imputers[-1].transform(train))
     theirs = -forest.score_samples(imputers[-1].transform(suspects))
