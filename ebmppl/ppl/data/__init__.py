@@ -1,1 +1,1 @@
-"""Any input as checked rows, by one path. Nothing here needs a host."""
+"""The one path from any input to checked rows. Nothing here needs a host."""

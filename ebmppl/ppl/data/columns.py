@@ -30,15 +30,17 @@ class LabelledParams(dict[str, Any]):
 
 
 def labelled(params: Mapping[str, Any], columns: Mapping[str, Names]) -> dict[str, Any]:
+    """A copy of `params` that carries these column names, if there are any."""
     return LabelledParams(params, columns) if columns else dict(params)
 
 
 def labels_of(params: Mapping[str, Any]) -> dict[str, Names]:
+    """The column names that `params` carries, if any."""
     return params.columns if isinstance(params, LabelledParams) else {}
 
 
 def names_of(table: Any) -> Names | None:
-    """As in scikit-learn, columns have names only if all are strings."""
+    """The names of a table's columns, or None unless all are strings, as in scikit-learn."""
     names = tuple(getattr(table, "columns", ()))
     return names if names and all(isinstance(name, str) for name in names) else None
 

@@ -13,7 +13,7 @@ from ebmppl.arrays import to_numpy
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 """Positional and keyword arguments for a model."""
 Argument: TypeAlias = int | str
-"""A position, or a keyword."""
+"""The position or the keyword of one of a model's arguments."""
 
 _INT32 = np.iinfo(np.int32)
 
@@ -26,11 +26,12 @@ def as_call(batch: Any) -> Call:
 
 
 def arguments(call: Call) -> dict[Argument, Any]:
+    """The arguments of a call, by position or keyword."""
     return dict([*enumerate(call[0]), *call[1].items()])
 
 
 def with_arguments(batch: Any, new: Mapping[Argument, Any]) -> Any:
-    """The same array, tuple or dict, with some of its entries replaced."""
+    """A batch of the same form (array, tuple or dict), with the entries in `new` replaced."""
     if isinstance(batch, dict):
         return {name: new.get(name, x) for name, x in batch.items()}
     if isinstance(batch, tuple):
@@ -39,13 +40,17 @@ def with_arguments(batch: Any, new: Mapping[Argument, Any]) -> Any:
 
 
 def one_array(data: Any, user: str) -> np.ndarray:
+    """Convert data that must be a single array. `user` names the function that needs that."""
     if isinstance(data, tuple | Mapping):
         raise TypeError(f"{user} takes one array of rows, with no labels or covariates beside it.")
     return as_numpy(data, "data")
 
 
 def as_numpy(x: Any, what: str) -> np.ndarray:
-    """A real or bool array that both hosts take without loss. Missing entries become NaN."""
+    """Convert to a real or bool array that both hosts take without loss.
+
+    Missing entries become NaN. `what` names the array in errors.
+    """
     array = _unwrapped(x, what)
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)

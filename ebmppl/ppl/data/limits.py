@@ -19,7 +19,7 @@ def check_room(num_bytes: int, what: str, fix: str) -> None:
 
 
 def _memory() -> float:
-    """Infinite where the system won't say, as on Windows."""
+    """The bytes of memory there are, or infinity where the system won't say, as on Windows."""
     limits = [math.inf]
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))

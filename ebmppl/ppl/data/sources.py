@@ -19,7 +19,10 @@ BLOCK_ROWS = 2000
 
 
 class Source(ABC):
-    """Its rows come as an array, or a tuple or dict of them, in which None may stand for one."""
+    """A data set that is read a block of rows at a time.
+
+    Its rows come as an array, or a tuple or dict of arrays, in which None may stand for one.
+    """
 
     columns: dict[Argument, Names]
     weights: np.ndarray | None = None
@@ -47,24 +50,28 @@ class Source(ABC):
 
     @abstractmethod
     def in_order(self, columns: Mapping[Argument, Names], what: str) -> Self:
-        """With the columns of these arguments so ordered, if they have names."""
+        """The data set with the columns of these arguments in this order, if they have names."""
 
     @property
     def total_weight(self) -> float:
         return len(self) if self.weights is None else float(self.weights.sum())
 
     def weights_of(self, first_row: int, block: Any) -> np.ndarray:
+        """The weights of the rows of a block that starts at `first_row`."""
         count = num_rows(block)
         return np.ones(count) if self.weights is None else self.weights[first_row:][:count]
 
     def sample(self, rng: np.random.Generator, count: int) -> Any:
-        """Up to `count` rows at random."""
+        """Draw up to `count` rows at random."""
         return self[self._order(rng, count)[:count]]
 
     def _order(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Under weights, `count` rows, each as often as its share to within two.
+        """Draw row numbers in a random order: each once or, under weights, `count` of them.
 
-        Weighing by such draws, and not in the loss, is right for a loss that pools its rows too.
+        The weighted draws are stratified, so the number of times that a row is drawn differs by
+        less than two from `count` times its share of the total weight.
+
+        Weighting by draws, and not in the loss, is also right for a loss that pools its rows.
         """
         if self.weights is None:
             return rng.permutation(len(self))
@@ -75,7 +82,7 @@ class Source(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Dataset(Source):
-    """Rows that can be read in any order."""
+    """A data set whose rows can be read in any order."""
 
     arrays: Any
     columns: dict[Argument, Names] = field(default_factory=dict)
@@ -83,6 +90,7 @@ class Dataset(Source):
 
     @classmethod
     def of(cls, data: Any, what: str = "data") -> Dataset:
+        """Check and wrap an array, or a tuple or dict of arrays. `what` names it in errors."""
         data = dict(data) if isinstance(data, Mapping) else data
         given = {k: x for k, x in arguments(as_call(data)).items() if x is not None}
         is_alone = not isinstance(data, dict | tuple)

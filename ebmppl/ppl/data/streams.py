@@ -20,7 +20,7 @@ _END = object()
 
 
 def open_data(data: Any, what: str = "data", weights: Any = None) -> Source:
-    """Whatever a function takes as data."""
+    """Open anything that a public function takes as data. `what` names it in errors."""
     name = "weights" if what == "data" else f"{what}_weights"
     is_array = hasattr(data, "shape") or hasattr(data, "__array__")
     is_iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
@@ -41,7 +41,10 @@ def open_data(data: Any, what: str = "data", weights: Any = None) -> Source:
 
 
 class Stream(Source):
-    """An iterable that starts again for every pass. Its rows are cut into blocks afresh."""
+    """A data set over an iterable that starts again for every pass.
+
+    Its rows are cut into blocks afresh, whatever the size of its own batches.
+    """
 
     def __init__(self, iterable: Iterable[Any], what: str) -> None:
         self._iterable, self._what = iterable, what
@@ -81,7 +84,7 @@ class Stream(Source):
     def shuffled(
         self, rng: np.random.Generator, span: int, first: int, picks: np.ndarray
     ) -> Iterator[Any]:
-        """Rows change places only within a span."""
+        """Yield the `picks` of each span, with the rows shuffled only within that span."""
         for start, block in self.blocks(span):
             order = rng.permutation(num_rows(block))
             if start >= first:
@@ -111,7 +114,7 @@ def checksum(rows: Any) -> list[int]:
 def _batches(
     iterable: Iterable[Any], what: str, columns: Mapping[Argument, Names]
 ) -> Iterator[Dataset]:
-    """One pass, in which every batch has the form of the first."""
+    """Yield the batches of one pass, and refuse any whose form differs from the first's."""
     with off_the_device():
         iterator = iter(iterable)
     outline, count = None, 0
@@ -141,7 +144,10 @@ def _joined(parts: list[Any]) -> Any:
 
 
 def _spooled(batches: Iterator[Dataset], what: str) -> Dataset:
-    """An iterator can be read only once, so its rows go to files that vanish with their maps."""
+    """Write an iterator's rows to temporary files, since it can be read only once.
+
+    The result holds memory maps of the files, which vanish with them.
+    """
     first = next(batches)
     rows, count = first[:], 0
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""From data to hidden codes, and back."""
+"""Encode data as hidden codes, and decode them again."""
 
 from __future__ import annotations
 
@@ -71,10 +71,11 @@ def encode(
 
 @on_its_device
 def amortization_gap(host: Host, model: Model, data: Any, guide: BoundGuide) -> Estimate:
-    """How many nats a row one pass of a trained guide loses against iterating to convergence.
+    """The nats per row that one pass of a trained guide loses against iterating to convergence.
 
     For `PSDGuide` and `LISTAGuide` that is log p(x, h) at `MAPGuide`'s codes, less that at theirs.
-    For `AmortizedGuide` it is what `MeanFieldGuide`'s bound gains from the network's factors on.
+    For `AmortizedGuide` it is the rise in `MeanFieldGuide`'s bound when that starts from the
+    network's factors.
 
     Args:
         model: a model function with its parameters bound.
@@ -87,7 +88,7 @@ def amortization_gap(host: Host, model: Model, data: Any, guide: BoundGuide) -> 
     is_point = isinstance(guided.inference, PointInference)
     iterative = (MAPGuide if is_point else MeanFieldGuide).on(host)(model)
     iterative.check(dataset_reader.first)
-    found = [_gap(d.batch, guided, WeightedInference(iterative.core, {})) for d in dataset_reader]
+    found = [_gap(x.batch, guided, WeightedInference(iterative.core, {})) for x in dataset_reader]
     warn_if_unconverged(host, [is_unconverged for _, is_unconverged in found])
     gaps = np.concatenate([host.ops.to_numpy(gap) for gap, _ in found])
     return summarized(gaps, 0.0, "exact", dataset_reader.first.target.offset)
@@ -101,7 +102,7 @@ def read_dataset(
     missing: str = "raise",
     covariates_suffice: bool = False,
 ) -> DatasetReader:
-    """Checked for the guide, if there is one."""
+    """Open the data for a trained model, and check that the guide applies, if there is one."""
     if guide is not None:
         check_guide(host, guide)
     is_kept = guide is not None and missing == "raise"
@@ -170,6 +171,7 @@ def _codes(batch: Batch, guide: WeightedInference) -> Codes:
 
 
 def _shaped(batch: Batch, means: Values) -> Values:
+    """The means of the layers that aren't visible, in their sites' shapes."""
     return {n: batch.model[n].unflattened(x) for n, x in means.items() if n not in batch.visible}
 
 
@@ -177,6 +179,7 @@ def _shaped(batch: Batch, means: Values) -> Values:
 def _gap(
     batch: Batch, guide: WeightedInference, iterative: WeightedInference
 ) -> tuple[Array, Array | None]:
+    """The amortization gap of each row, and whether its iteration failed to converge."""
     posterior, inference = batch.posterior, iterative.inference
     if isinstance(inference, MeanField):
         assert isinstance(guide.inference, VariationalInference)
@@ -191,6 +194,7 @@ def _gap(
 
 
 def count_rows(host: Host, flags: list[Array | None]) -> int:
+    """The number of rows that are flagged, over all blocks."""
     return sum(int(host.ops.to_numpy(block).sum()) for block in flags if block is not None)
 
 

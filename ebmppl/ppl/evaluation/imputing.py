@@ -1,4 +1,4 @@
-"""Fill the gaps in data with their posterior means."""
+"""Fill the missing values in data with their posterior means."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def impute(
     num_samples = check_count("num_samples", num_samples, minimum=2)
     if guide is not None and kernel is not None:
         raise ValueError("impute takes a guide or a kernel, but it got both. Leave one out.")
-    sampler = BlockGibbs() if kernel is None else inner_kernel(host, kernel, "impute")
+    core = BlockGibbs() if kernel is None else inner_kernel(host, kernel, "impute")
     key, dataset_reader = (
         make_key(host, seed),
         read_dataset(host, model, data, guide, "marginalize"),
@@ -86,7 +86,7 @@ def impute(
         names = tuple(name for name in target.names if name in wanted)
         if not names:
             return Codes({})
-        return sampled_means(key, target, sampler, names, shape, num_samples)
+        return sampled_means(key, target, core, names, shape, num_samples)
 
     blocks, unconverged = [], []
     for block, traced in dataset_reader.with_blocks():
@@ -109,6 +109,7 @@ def _linear(batch: Batch) -> list[str]:
 
 
 def _to_average(batch: Batch) -> Target:
+    """The target whose means give the missing values, with the linear leaves summed out."""
     return batch.unobserved(_linear(batch)).core()
 
 
@@ -123,7 +124,7 @@ def _guided_means(batch: Batch, guide: WeightedInference) -> Codes:
 
 
 def _rows(batch: Batch, means: Values) -> Values:
-    """Each visible layer that has gaps, filled."""
+    """The values of each incomplete visible layer, with its missing entries filled in."""
     values = batch.visible | means
     linear = _linear(batch)
     values |= {
@@ -136,6 +137,7 @@ def _rows(batch: Batch, means: Values) -> Values:
 
 
 def _filled(dataset_reader: DatasetReader, block: Any, rows: Values) -> Any:
+    """A block in its own form, with each observed argument replaced by its filled `rows`."""
     ops, label = dataset_reader.reader.host.ops, dataset_reader.first.trace.label
     given = {k: x for k, x in arguments(as_call(block)).items() if x is not None}
     return with_arguments(
@@ -148,7 +150,7 @@ def _filled(dataset_reader: DatasetReader, block: Any, rows: Values) -> Any:
 
 
 def _as_given(dataset_reader: DatasetReader, data: Any, filled: Any) -> Any:
-    """Columns get back their own order, and tables their index and all their digits."""
+    """Give the filled data the caller's order of columns, and tables their index and all digits."""
     ops, arrays = dataset_reader.reader.host.ops, arguments(as_call(filled))
     for k, names in dataset_reader.given_columns.items():
         arrays[k] = ops.take(arrays[k], order_for(names, dataset_reader.dataset.columns[k], "data"))
@@ -163,6 +165,6 @@ def _as_given(dataset_reader: DatasetReader, data: Any, filled: Any) -> Any:
 def _warn_if_unmixed(host: Host, blocks: list[Array | None], num_rows: int) -> None:
     if (count := count_rows(host, blocks)) > _MAX_UNMIXED * num_rows:
         warn(
-            f"The chains of {count} of the {num_rows} rows disagree about their gaps, so those "
-            "means are unreliable. Raise num_samples, or give a tempered kernel."
+            f"The chains of {count} of the {num_rows} rows disagree about their missing values, so "
+            "those means are unreliable. Raise num_samples, or give a tempered kernel."
         )

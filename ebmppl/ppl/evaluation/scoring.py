@@ -37,12 +37,12 @@ _METHODS = ["auto", "exact", "ais", "raise"]
 _NUM_CHAINS, _NUM_TEMPERATURES = 100, 10_000
 _ROW_CHAINS, _ROW_TEMPERATURES = 16, 500
 _SPARE_KEY = 3
-"""The work on log Z splits its key in three."""
+"""The index of the first split key that is free, since the work on log Z takes three."""
 
 
 @on_its_device
 def free_energy(host: Host, model: Model, data: Any, *, missing: str = "raise") -> Array:
-    """F(v) = −log Σₕ p̃(v, h) for each row, where p̃ is the model's unnormalized density.
+    """The free energy F(v) = −log Σₕ p̃(v, h) of each row, for the unnormalized density p̃.
 
     The log-likelihood of a row is −F(v) − log Z, so differences in F need no partition function.
 
@@ -129,10 +129,10 @@ def log_likelihood(
         data: an array, or a tuple or dict of arrays, for the model's arguments.
         method: "exact" refuses anything less. "ais" anneals log Z or, for a directed model, each
             row's posterior. "variational" is the bound of `guide`, and "importance" the tighter
-            one of sampling from it. "auto" is exact up to 2^16 states a row, or 2^12 with gaps.
-            Beyond that it samples from `guide` if there is one, and else anneals a directed model
-            and takes the mean-field bound of an undirected one. "raise" is "auto" with log Z by
-            reverse AIS, which tends to be conservative.
+            one of sampling from it. "auto" is exact up to 2^16 states a row, or 2^12 with missing
+            values. Beyond that it samples from `guide` if there is one, and else anneals a directed
+            model and takes the mean-field bound of an undirected one. "raise" is "auto" with log Z
+            by reverse AIS, which tends to be conservative.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         guide: a `MeanFieldGuide`, which is the default, or a trained `AmortizedGuide`.
         num_chains: the number of AIS runs, or of draws from the guide. By default 100, but 16 runs
@@ -162,7 +162,7 @@ def log_likelihood(
     cores = _cores(checked_path(host, path), dataset_reader.first)
     how, batches = (
         _posterior_method(method, model, dataset_reader.first, guide),
-        (d.batch for d in dataset_reader),
+        (traced.batch for traced in dataset_reader),
     )
     if how == "exact":
         rows = Estimate(0.0, 0.0, how, per_row=_log_masses(dataset_reader))
@@ -183,6 +183,7 @@ def log_likelihood(
 def _posterior_method(
     method: str, model: Model, first: TracedModel, guide: BoundGuide | None
 ) -> str:
+    """Choose how to find each row's posterior mass, given the caller's `method`."""
     if method in ("exact", "importance", "variational"):
         return method
     posterior, is_directed = first.batch.posterior, first.batch.log_z is not None
@@ -197,6 +198,7 @@ def _posterior_method(
 
 
 def _variational(guide: BoundGuide, first: TracedModel) -> WeightedInference:
+    """The trained guide, refused unless it gives a distribution and so a bound."""
     guide.check(first)
     if not isinstance(guide.core, VariationalInference):
         raise ValueError(
@@ -207,6 +209,7 @@ def _variational(guide: BoundGuide, first: TracedModel) -> WeightedInference:
 
 
 def _log_masses(dataset_reader: DatasetReader) -> Array:
+    """The exact log mass −F(v) of every row."""
     fix = 'ebm.log_likelihood with method="auto" gives a bound.'
     exact.check_feasible(dataset_reader.first.batch.posterior, "The free energy", fix)
     blocks = [_posterior_log_mass(traced.batch) for traced in dataset_reader]
@@ -219,6 +222,7 @@ def _posterior_log_mass(batch: Batch) -> Array:
 
 
 def _cores(path: Sequence[Params], traced: TracedModel) -> list[Target]:
+    """The part of the model that log Z depends on, at each of the params in `path`."""
     if path and traced.batch.has_covariates:
         raise ValueError(
             "path needs one log Z for all rows, but this model's differs from row to row. Leave "
@@ -230,6 +234,7 @@ def _cores(path: Sequence[Params], traced: TracedModel) -> list[Target]:
 def _log_partition_for(
     dataset_reader: DatasetReader, settings: Settings, path: list[Target]
 ) -> Estimate:
+    """Estimate log Z for a model on its data: one for each row if there are covariates."""
     first = dataset_reader.first.batch
     if first.has_covariates:
         return estimate_log_mass((x.batch.core.broadcast(x.rows) for x in dataset_reader), settings)

@@ -74,7 +74,7 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
             log_prob = host.ops.xp.zeros_like(log_prob)
 
     def _read_under_svi(self, call: Call) -> TracedModel:
-        """Run the model at the params that `SVI` holds. Only its plates show, to be replayed."""
+        """Trace the model at the params that `SVI` holds. Only its plates show, to be replayed."""
 
         def hide(message: Message) -> None:
             if message["type"] == "param":
@@ -93,11 +93,12 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
         return traced
 
     def why_unsupported(self, traced: TracedModel) -> str | None:
+        """The reason that this guide doesn't apply to the traced model, or None if it does."""
         posterior = traced.batch.posterior
         if traced.batch.known and not self.core.takes_missing:
             return (
-                "the data have gaps, and a network needs whole rows. Leave the guide out or use "
-                "ebm.MeanFieldGuide or ebm.MAPGuide, or fill the gaps first with ebm.impute."
+                "the data have missing values, and a network needs whole rows. Leave the guide out "
+                "or use ebm.MeanFieldGuide or ebm.MAPGuide, or fill them in first with ebm.impute."
             )
         for name in posterior.names:
             if (codec := traced.codec(name)) is not None and not codec.is_identity:
@@ -109,10 +110,12 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
         return self.core.why_unsupported(posterior)
 
     def check(self, traced: TracedModel) -> None:
+        """Refuse a traced model that this guide doesn't apply to."""
         if (reason := self.why_unsupported(traced)) is not None:
             raise ValueError(f"{type(self).__name__} doesn't apply to this model: {reason}")
 
     def _shapes(self, batch: Batch) -> dict[str, Shape]:
+        """The shape that each of the guide's weights needs for this batch's model."""
         signature = tuple((x.name, x.shape, x.name in batch.visible) for x in batch.model.layers)
         if signature not in self._known_shapes:
             weights = self.core.init(self.host.ops.key(0), detached(batch))
@@ -132,11 +135,11 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
         return weights
 
     def first_weights(self, key: Key, batch: Batch) -> Weights:
-        """Where training starts."""
+        """The weights from which training starts: any that are bound, and otherwise new ones."""
         return self._checked(self.core.init(key, detached(batch)) | self.bound_weights, batch)
 
     def declared_weights(self, batch: Batch) -> Weights:
-        """From `param` statements, for the host's `SVI` to train."""
+        """Declare the weights by `param` statements, for the host's `SVI` to train."""
         first = functools.cache(lambda: self.first_weights(self.host.next_key(), batch))
 
         def declare() -> Weights:
@@ -150,7 +153,7 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
         )
 
     def trained(self, batch: Batch) -> WeightedInference:
-        """With the weights that are bound, or in the host's store."""
+        """The core with its trained weights: those that are bound, or in the host's store."""
         stored = {n: self.host.stored_value(self._prefix + n) for n in self._shapes(batch)}
         weights = {name: x for name, x in stored.items() if x is not None} | self.bound_weights
         if missing := [self._prefix + name for name in stored if name not in weights]:
@@ -164,24 +167,28 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
         return WeightedInference(self.core, detached(self._checked(weights, batch)))
 
     def as_params(self, weights: Weights) -> Params:
+        """The guide's weights as params, with its name in front of each one's."""
         return {self._prefix + name: x for name, x in weights.items()}
 
     def weights_in(self, params: Params) -> Weights:
+        """The guide's weights among `params`, without its name in front."""
         own = {name: x for name, x in params.items() if name.startswith(self._prefix)}
         return {name.removeprefix(self._prefix): x for name, x in own.items()}
 
     def with_own_params(self, params: Params) -> Self:
+        """A copy with its own weights among `params` bound to it, and the rest to its model."""
         others = {name: x for name, x in params.items() if not name.startswith(self._prefix)}
         model = with_params(self.host, self.model_fn, labelled(others, labels_of(params)))
         return self.rebound(model, self.weights_in(params))
 
     def rebound(self, model: Model, weights: Weights) -> Self:
+        """A copy of the guide for `model`, with `weights` bound over any that it had."""
         guide = copy.copy(self)
         guide.model_fn, guide.bound_weights = model, self.bound_weights | weights
         return guide
 
     def reader_for(self, model: Model) -> ModelReader:
-        """Finding what depends on what takes longer than encoding, so the last finding is kept."""
+        """A reader for `model`. The last is kept, since finding roles is slower than encoding."""
         if self._reader is None or self._reader.model is not model:
             self._reader = ModelReader(self.host, model, has_data=True)
         return self._reader
@@ -200,6 +207,7 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
 
 
 def check_guide(host: Host, guide: Any) -> None:
+    """Refuse anything but one of this host's guides."""
     if isinstance(guide, type) and issubclass(guide, BoundGuide):
         raise TypeError(f"guide is a class. Build it on the model: {guide.__name__}(model).")
     if not isinstance(guide, BoundGuide) or guide.host.name != host.name:

@@ -17,7 +17,10 @@ _TOLERANCE, MAX_STEPS = 1e-3, 2000
 
 
 def is_cheap_to_sum(batch: Batch, posterior: Target) -> bool:
-    """Unless an exact sum is asked for. With gaps, each state costs a pass over the whole row."""
+    """Whether a posterior has few enough states to be summed when no exact sum is asked for.
+
+    The limit is lower with missing values, where each state costs a pass over the whole row.
+    """
     return exact.plan(posterior).num_states <= 2 ** (
         _MAX_INCOMPLETE_BITS if batch.known else _MAX_ROW_BITS
     )
@@ -71,7 +74,10 @@ def first_that_applies(traced: TracedModel, *guides: BoundGuide) -> BoundGuide |
 
 
 def iterative_guide(model: Model, traced: TracedModel) -> BoundGuide | None:
-    """What `encode` uses where an exact sum is too costly: modes for sparse codes, else means."""
+    """The guide that `encode` defaults to: modes for sparse codes, and otherwise means.
+
+    It is None where an exact sum is cheap, or where neither guide applies.
+    """
     batch = traced.batch
     if is_cheap_to_sum(batch, batch.unobserved(batch.leaves)):
         return None

@@ -13,7 +13,7 @@ from ebmppl.ppl.guides.iterative import MAX_STEPS, checked_budget
 from ebmppl.ppl.host.protocol import Host, Model
 
 _TEACHING_TOLERANCE = 0.03
-"""An encoder's own error is far larger than that of the codes which it learns from."""
+"""The tolerance for the codes that an encoder learns from. Its own error is far larger."""
 
 
 class PSDGuide(BoundGuide):
@@ -27,7 +27,7 @@ class PSDGuide(BoundGuide):
         alpha: α. A larger one makes codes easier to predict, and further from the model's own.
         encoder: "shrink" for f(x) = gain · shrink(W x + bias, threshold), which has exact zeros,
             or "tanh" for gain · tanh(W x + bias).
-        tied: whether W is the dictionary, with a learned slope for each atom.
+        tied: whether W is the dictionary, with a learned scale for each atom.
         num_refinements: steps of `MAPGuide`'s solver for `encode` to take from f(x).
         tolerance, max_steps: as for `MAPGuide`, for the codes in training.
         name: the prefix of its params' names.
@@ -174,6 +174,7 @@ class AutoencoderGuide(BoundGuide):
 
 
 def network_of(host: Host, encoder: Any) -> Network:
+    """Adapt a caller's `encoder` to a `Network`. None gives the default `MLP`."""
     if encoder is None or isinstance(encoder, Network):
         return encoder or MLP()
     if isinstance(encoder, Unrolled):

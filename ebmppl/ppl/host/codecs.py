@@ -15,10 +15,14 @@ from ebmppl.density.families.one_hot import OneHot
 
 
 class Codec(ABC):
-    """The values on both sides have the site's axes, and any leading ones."""
+    """A map between a site's values and those that its layer holds.
+
+    The values on both sides have the site's axes, and any leading ones.
+    """
 
     @property
     def family(self) -> Family:
+        """The family of the layer that holds the site."""
         return Normal()
 
     @property
@@ -26,21 +30,29 @@ class Codec(ABC):
         return False
 
     @abstractmethod
-    def layer_shape(self, site_shape: Shape) -> Shape: ...
+    def layer_shape(self, site_shape: Shape) -> Shape:
+        """The shape of the layer's values, for a site of this shape."""
 
     @abstractmethod
-    def to_site(self, x: Array) -> Array: ...
+    def to_site(self, x: Array) -> Array:
+        """Map the layer's values to the site's."""
 
     @abstractmethod
     def from_site(self, value: Array) -> Array:
-        """From floats. A value outside the site's support gives one outside the family's."""
+        """Map the site's values, given as floats, to the layer's.
+
+        A value outside the site's support gives one outside the family's.
+        """
 
     def log_jacobian(self, x: Array) -> Array | None:
+        """The log Jacobian determinant of `to_site` at `x`, or None if it adds no term."""
         return None
 
 
 @dataclass(frozen=True)
 class Index(Codec):
+    """The codec of a `Categorical` site, whose layer holds the index one-hot."""
+
     num_classes: int
 
     @property
@@ -62,7 +74,10 @@ class Index(Codec):
 
 @dataclass(frozen=True, eq=False)
 class Bijection(Codec):
-    """`transform` is the host's own map onto `support`."""
+    """The codec of a continuous site, whose layer holds it unconstrained.
+
+    `transform` is the host's own map onto `support`.
+    """
 
     transform: Any
     support: Any

@@ -34,7 +34,7 @@ class Hosted(HasMovedFields):
 
 
 def bind(host: Host, fn: Callable[Concatenate[Host, P], R]) -> Callable[P, R]:
-    """The public form of a shared function: the same docs, without the `host` argument."""
+    """Make the public form of a shared function: the same docs, without the `host` argument."""
 
     @functools.wraps(fn)
     def bound(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -22,14 +22,20 @@ _IS_UNDECIDED = ContextVar("ebmppl_is_undecided", default=False)
 
 
 class _Elsewhere(BaseException):
-    """Ends a start on the wrong device. It is no error, so a model's own `except` lets it pass."""
+    """The signal that ends a call which started on the wrong device.
+
+    It is no `Exception`, so a model's own `except` lets it pass.
+    """
 
     def __init__(self, device: Any) -> None:
         self.device = device
 
 
 def on_its_device(fn: F) -> F:
-    """Decorate a function whose first argument is a host. A keyword `device` takes precedence."""
+    """Make a function, whose first argument is a host, run on the device of the model's params.
+
+    A keyword `device` takes precedence.
+    """
     signature = inspect.signature(fn)
 
     def run(device: Any, call: inspect.BoundArguments) -> Any:

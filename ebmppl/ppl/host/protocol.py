@@ -50,40 +50,43 @@ class UntraceableError(ValueError):
 class Optimizer(Protocol):
     """A host's optimizer, over parameters in their constrained form."""
 
-    def init(self, params: Params, constraints: Mapping[str, Any]) -> Any: ...
+    def init(self, params: Params, constraints: Mapping[str, Any]) -> Any:
+        """The first state, for these params and each one's constraint or None."""
 
     def params(self, state: Any) -> Params:
-        """The current values, safe from later steps."""
+        """The current values of the params, safe from later steps."""
 
     def step(
         self, state: Any, loss: LossFunction[R], key: Key, inputs: Any, processes: ProcessGroup
     ) -> tuple[Any, Array, R]:
-        """Descend once on the team's mean of `loss(key, params, inputs)`, which `run_captured` may run.
+        """Take one step down `loss(key, params, inputs)`, averaged over the processes.
 
-        Returns the new state, that mean, and the loss's second result.
+        `run_captured` may run the loss. Returns the new state, that average, and the loss's second
+        result.
         """
 
     def with_rows(self, state: Any, name: str, is_new: Array, rows: Array) -> Any:
-        """Overwrite some rows of a `unit_norm` param."""
+        """The state with the rows `is_new` of the `unit_norm` param `name` taken from `rows`."""
 
     def end_epoch(self, loss: float) -> None:
         """Tell a scheduler, if this is one, that an epoch has passed."""
 
     def saved(self, state: Any) -> Any:
-        """All that it carries, as plain data."""
+        """Everything that the optimizer and its state carry, as plain data."""
 
     def restored(self, like: Any, saved: Any) -> Any:
-        """The state that was `saved`, given a fresh one."""
+        """Rebuild the state that was `saved`, in the form of the fresh state `like`."""
 
 
 class Host(Protocol):
     """One probabilistic programming language. Instances are stateless, and pickle."""
 
     name: str
-    """The name of its package: "pyro" or "numpyro"."""
+    """The name of the host's package: "pyro" or "numpyro"."""
 
     @property
-    def ops(self) -> Backend: ...
+    def ops(self) -> Backend:
+        """The backend for the host's arrays."""
 
     # The primitives of a model.
 
@@ -93,53 +96,60 @@ class Host(Protocol):
 
     @property
     def our_dist(self) -> Any:
-        """The module of those that ebmppl adds."""
+        """The module of the distributions that ebmppl adds."""
 
     def param(
         self, name: str, init: Array | Callable[[Key], Array], constraint: Any = None
-    ) -> Array: ...
+    ) -> Array:
+        """Make a `param` statement. `init` is its initial value, or draws that from a key."""
 
-    def sample(self, name: str, distribution: Any, obs: Array | None = None) -> Array: ...
+    def sample(self, name: str, distribution: Any, obs: Array | None = None) -> Array:
+        """Make a `sample` statement, and return its value."""
 
-    def plate(self, name: str, size: int) -> AbstractContextManager[Any]: ...
+    def plate(self, name: str, size: int) -> AbstractContextManager[Any]:
+        """Make a `plate` of `size` independent rows."""
 
-    def factor(self, name: str, log_factor: Array) -> None: ...
+    def factor(self, name: str, log_factor: Array) -> None:
+        """Make a `factor` statement, which adds `log_factor` to the log density."""
 
     def deferred_factor(
         self, name: str, shape: Shape, compute: Callable[[], Array], infer: dict[str, Any]
     ) -> None:
-        """A factor that is computed only if its log-probability is asked for."""
+        """Make a factor that is computed only if its log-probability is asked for."""
 
     def factors_are_ignored(self) -> bool:
         """Whether the whole model is masked out, as under `Predictive`."""
 
     def on_gradient(self, x: Array, action: Callable[[], None]) -> Array:
-        """`x`, rigged to call `action` if a gradient is taken through it."""
+        """The value of `x`, made to call `action` if a gradient is taken through it."""
 
     # Effect handlers.
 
-    def intercept(self, before: Hook, after: Hook) -> AbstractContextManager[Any]: ...
+    def intercept(self, before: Hook, after: Hook) -> AbstractContextManager[Any]:
+        """A handler that calls `before` on each message, and `after` once it has its value."""
 
     def hidden(self) -> AbstractContextManager[Any]:
-        """Keep every statement from the handlers further out."""
+        """A context that keeps every statement from the handlers further out."""
 
     def isolated(self, seed: int | Key) -> AbstractContextManager[Any]:
-        """Draw from `seed`, and leave the host's global state as it was."""
+        """A context that draws from `seed`, and leaves the host's global state as it was."""
 
     # Reading messages.
 
     def is_site(self, message: Message) -> bool:
-        """Whether this is a term of the density, and not a plate's or a handler's bookkeeping."""
+        """Whether a message is a term of the density, not a plate's or handler's bookkeeping."""
 
-    def describe(self, message: Message, earlier: Mapping[str, Message]) -> SiteInfo: ...
+    def describe(self, message: Message, earlier: Mapping[str, Message]) -> SiteInfo:
+        """Read a sample statement's distribution. `earlier` has the messages before it, by name."""
 
     def stand_in(self, info: SiteInfo) -> Array:
         """A value for a free site that has a `family`, which costs nothing to make."""
 
-    def draw(self, key: Key, distribution: Any, count: int) -> Array: ...
+    def draw(self, key: Key, distribution: Any, count: int) -> Array:
+        """Draw `count` values from one of the host's distributions, along a new first axis."""
 
     def site_value(self, value: Any, info: SiteInfo) -> Array:
-        """`value` as a new array object, in the dtype that the site's distribution takes."""
+        """A new array object for `value`, in the dtype that the site's distribution takes."""
 
     def initial_value(self, message: Message, use_store: bool) -> tuple[Any, bool]:
         """The value of a param that no handler bound, and whether it may have been trained."""
@@ -150,7 +160,8 @@ class Host(Protocol):
     def constraint(self, message: Message) -> Any | None:
         """A param's constraint, or None if it has none."""
 
-    def same_array(self, a: Any, b: Any) -> bool: ...
+    def same_array(self, a: Any, b: Any) -> bool:
+        """Whether `a` and `b` are one array, as opposed to two that may be equal."""
 
     def dependencies(
         self, fn: Callable[[dict[str, Array]], dict[str, list[Array]]], inputs: dict[str, Array]
@@ -158,18 +169,20 @@ class Host(Protocol):
         """For each output of `fn`, the names of the inputs that flow into it."""
 
     # Guides under the host's own SVI.
-    def next_key(self) -> Key:
-        """From the handlers around the call, or from the global generator."""
 
-    def is_plate(self, message: Message) -> bool: ...
+    def next_key(self) -> Key:
+        """Take a random key from the handlers around the call, or from the global generator."""
+
+    def is_plate(self, message: Message) -> bool:
+        """Whether a message comes from a `plate` statement."""
 
     def point(
         self, name: str, value: Array, log_prob: Array, like: Message, row_weight: float, infer: Any
     ) -> None:
-        """A sample statement with one outcome, in the plates of the statement `like`."""
+        """Make a sample statement with one outcome, in the plates of the statement `like`."""
 
     def bound_value(self, message: Message, value: Any) -> Any:
-        """What a param bound to `value` stands at, which `SVI` may have trained since."""
+        """The current value of a param that was bound to `value`, and `SVI` may have trained."""
 
     def svi_value(self, message: Message, seen: set[str]) -> Any:
         """The value that a running `SVI` has for a param, or else the message's own.
@@ -192,17 +205,17 @@ class Host(Protocol):
         """Adapt anything that the host's `SVI` takes."""
 
     def adam(self, step_sizes: np.ndarray, momentum: float, epsilon: float) -> Optimizer:
-        """Adam, with the size of each step, β₁ and ε."""
+        """Build Adam from the size of each step, β₁ and ε."""
 
     def unvalidated(self) -> AbstractContextManager[Any]:
-        """Skip the distributions' own argument checks."""
+        """A context that skips the distributions' own argument checks."""
 
     def allowing_pins(self) -> AbstractContextManager[Any]:
-        """Let a discrete distribution have infinite logits, which pin its units."""
+        """A context in which a discrete distribution may have infinite logits, to pin its units."""
 
 
 def make_key(host: Host, seed: Any) -> Key:
-    """A key from a caller's `seed`."""
+    """Make a random key from a caller's `seed`."""
     if isinstance(seed, numbers.Number):
         seed = check_count("seed", seed, minimum=0)
         if seed >= 2**32:  # both hosts would drop the high bits

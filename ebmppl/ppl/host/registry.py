@@ -1,4 +1,4 @@
-"""From a host's distribution to a unit family, a sparse prior or a codec.
+"""Read a host's distribution as a unit family, a sparse prior or a codec.
 
 Each family names the distributions that declare it. Each host fills in what those names stand for,
 by a subclass of `Registry`.
@@ -21,7 +21,7 @@ from ebmppl.ppl.host.protocol import Message
 from ebmppl.ppl.host.site_info import DeclaredUnits, LinearPredictor, SiteInfo
 
 Attributes: TypeAlias = Callable[[str], Array]
-"""Gives an argument of one distribution by its name."""
+"""A function that gives an argument of one distribution by its name."""
 
 _PRIORS: dict[str, Callable[[Any, Attributes], Prior]] = {
     "Laplace": lambda fn, get: priors.Laplace(get("loc"), get("scale")),
@@ -41,12 +41,12 @@ class Placement(NamedTuple):
 
 
 class Registry(ABC):
-    """Reads the sample statements of one host."""
+    """The reader of one host's sample statements."""
 
     dist: Any
     """The host's module of distributions."""
     our_dist: Any
-    """The module of those that ebmppl adds."""
+    """The module of the distributions that ebmppl adds."""
     normalized_modules: ClassVar[tuple[str, ...]]
     """The prefixes of the modules whose distributions are known to be normalized."""
 
@@ -55,10 +55,12 @@ class Registry(ABC):
         """An argument of a distribution, without the batch axes that a plate only repeated."""
 
     @abstractmethod
-    def mask_of(self, fn: Any) -> Any: ...
+    def mask_of(self, fn: Any) -> Any:
+        """The mask of a `MaskedDistribution`."""
 
     @abstractmethod
-    def placement(self, message: Message, earlier: Mapping[str, Message]) -> Placement: ...
+    def placement(self, message: Message, earlier: Mapping[str, Message]) -> Placement:
+        """The plates, the sample shape and the row weight of a statement."""
 
     @abstractmethod
     def strength(self, message: Message, masks: list[Any], row_weight: float) -> Array | None:
@@ -73,10 +75,11 @@ class Registry(ABC):
         """The host's map onto a support. It raises `NotImplementedError` if there is none."""
 
     def mappable_support(self, fn: Any, support: Any) -> Any:
-        """The same support, in a form that `bijection` knows."""
+        """A distribution's support, in a form that `bijection` knows."""
         return support
 
     def describe(self, message: Message, earlier: Mapping[str, Message]) -> SiteInfo:
+        """Read a sample statement's distribution. `earlier` has the messages before it, by name."""
         outer = message["fn"]
         base, masks, masks_units = self._unwrapped(outer)
         plates, sample_shape, row_weight = self.placement(message, earlier)
@@ -109,7 +112,10 @@ class Registry(ABC):
         )
 
     def _known_name(self, fn: Any) -> str:
-        """The name of its class, if that is a library's own. A subclass may change the density."""
+        """The name of a distribution's class if that is the host's or ebmppl's own, and else "".
+
+        A subclass may change the density, so it doesn't count.
+        """
         name = type(fn).__name__
         is_known = any(getattr(x, name, None) is type(fn) for x in (self.dist, self.our_dist))
         return name if is_known else ""
@@ -152,6 +158,7 @@ class Registry(ABC):
 
 
 def _units(name: str, fn: Any, get: Attributes) -> DeclaredUnits | None:
+    """The units that a distribution declares, or None if it is of no known family."""
     kind = BY_DISTRIBUTION.get(name)
     if kind is None or (family := kind.of(fn)) is None:
         return None

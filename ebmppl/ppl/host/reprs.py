@@ -9,7 +9,7 @@ from typing import Any
 
 
 class ShownAsCalled:
-    """Its repr has the arguments that its constructor was given, less those at their defaults."""
+    """A mixin whose repr shows the constructor's arguments, less those at their defaults."""
 
     _arguments = ""
 
@@ -34,7 +34,10 @@ def shown(x: Any) -> str:
 
 
 def _noting_arguments(init: Callable[..., None]) -> Callable[..., None]:
-    """The outermost constructor ends last, so its arguments are those that stay."""
+    """Wrap a constructor so that it keeps its arguments for the repr.
+
+    The outermost constructor ends last, so its arguments are those that stay.
+    """
     signature = inspect.signature(init)
 
     @functools.wraps(init)

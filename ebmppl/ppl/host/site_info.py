@@ -22,7 +22,7 @@ class DeclaredUnits(NamedTuple):
 
 
 class LinearPredictor(NamedTuple):
-    """What a linear distribution adds to its declared bias: codes @ weight."""
+    """The term codes @ weight that a linear distribution adds to its declared bias."""
 
     codes: Array
     weight: Array
@@ -48,10 +48,10 @@ class SiteInfo:
     """How many rows each one stands for, under a subsampled plate."""
     is_factor: bool
     is_normalized: bool
-    """Whether it is known to be: a person's own subclass may hold an energy."""
+    """Whether the density is known to be normalized. A person's own subclass may hold an energy."""
     predictor: LinearPredictor | None
     prior: Prior | None
-    """The distribution once more, if it is a sparse prior. Its arrays are as they were declared."""
+    """The distribution as a sparse prior, if it is one. Its arrays are as they were declared."""
     coupled: DeclaredUnits | None = None
     """The site's units, if they need a coupling. Until `couple` takes it, its codec serves."""
 

@@ -39,7 +39,7 @@ def binarize(host: Host, key: Any, batch: Any) -> Any:
 
 
 class Binarizer:
-    """`binarize` for batches of one data set, whose range is settled once."""
+    """The form of `binarize` for batches of one data set, whose range is decided once."""
 
     def __init__(self, host: Host, blocks: Iterable[Any]) -> None:
         self._host = host

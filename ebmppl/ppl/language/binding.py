@@ -36,10 +36,11 @@ HELD: ContextVar[Callable[[str], bool]] = ContextVar("ebmppl_held", default=lamb
 
 
 class Bindable(ABC):
-    """Has params of its own, beside those of a model."""
+    """A callable, such as a guide, that has params of its own beside those of a model."""
 
     @abstractmethod
-    def with_own_params(self, params: Params) -> Self: ...
+    def with_own_params(self, params: Params) -> Self:
+        """A copy with these values bound, both to its own params and to its model's."""
 
 
 def with_params(host: Host, model: Model, params: Mapping[str, Any]) -> Any:
@@ -89,6 +90,8 @@ def clamp(host: Host, model: Model, values: Mapping[str, Any]) -> Model:
 
 
 def as_params(host: Host, params: Mapping[str, Any]) -> Params:
+    """Convert a caller's params to the host's float arrays, and keep any column names."""
+
     def converted(value: Any) -> Any:
         if isinstance(value, list) and all(isinstance(x, float | int) for x in tree_leaves(value)):
             value = np.asarray(value)  # nested numbers, as opposed to a network's list of arrays
@@ -105,6 +108,8 @@ def _as_floats(host: Host, x: Any) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class _WithParams:
+    """The model that `with_params` returns."""
+
     host: Host
     model: Model
     params: Params
@@ -154,6 +159,8 @@ class _WithParams:
 
 @dataclass(frozen=True, eq=False)
 class _Clamped(HasMovedFields):
+    """The model that `clamp` returns. The `incomplete` sites have NaN among their values."""
+
     host: Host
     model: Model
     values: dict[str, Array]
@@ -170,10 +177,12 @@ class _Clamped(HasMovedFields):
 
     @contextmanager
     def in_force(self, sites: dict[str, Site]) -> Iterator[None]:
+        """A context that clamps the statements made inside it, for a model with these sites."""
         with self._rows(sites), self.host.intercept(self._before, self._after):
             yield
 
     def _in_order(self, expected: dict[str, Names]) -> _Clamped:
+        """A copy whose values have their columns in the `expected` order."""
         values = self.host.ops.placed(dict(self.values))
         for name in self.columns.keys() & expected.keys():
             order = order_for(expected[name], self.columns[name], f"the values for {name!r}")

@@ -100,7 +100,7 @@ def checked_image_shape(image_shape: Any) -> Shape:
 def stencil(
     image: Shape, filters: Shape, stride: int, pool_size: int, input_pool_size: int
 ) -> Stencil:
-    """Refuses shapes that don't fit."""
+    """Build the stencil of a convolution, and refuse shapes that don't fit."""
     pools = check_count("pool_size", pool_size), check_count("input_pool_size", input_pool_size)
     found = Stencil(image, filters, check_count("stride", stride), *pools)
     room = np.subtract(image[1:], filters[2:])

@@ -58,7 +58,7 @@ class _Listed(Portable):
 
 
 class Spin(_Listed):
-    """−1 or +1, with P(+1) = sigmoid(logits)."""
+    """A distribution over −1 and +1, with P(+1) = sigmoid(logits)."""
 
     family = spin.Spin()
 
@@ -115,7 +115,7 @@ class OneHot(_Listed):
 
 
 class SpikeAndSlab(Portable):
-    """Exactly 0, or with probability sigmoid(logits) a draw from Normal(loc, scale).
+    """A value that is a draw from Normal(loc, scale) with probability sigmoid(logits), or else 0.
 
     The density is with respect to a unit mass at 0 and Lebesgue measure elsewhere. It has no map
     onto the real line, so the host's NUTS and autoguides refuse it.
@@ -204,6 +204,8 @@ class GroupLaplace(Portable):
 
 
 class _Linear(Portable):
+    """The mathematics of a distribution around the linear predictor codes @ weight + bias."""
+
     def _set_predictor(
         self, codes: Any, weight: Any, bias: Any, **others: Shape
     ) -> tuple[Shape, Shape]:
@@ -288,7 +290,7 @@ class LinearBernoulli(_Linear):
 
 
 def unit_rows(x: Array) -> Array:
-    """Each row at length 1. A row of zeros stays so, with a finite gradient."""
+    """Scale each row to length 1. A row of zeros stays so, with a finite gradient."""
     squares = (x * x).sum(-1)[..., None]
     return x * backend(x).xp.where(squares > 0, squares, 1.0) ** -0.5
 

@@ -48,18 +48,19 @@ def explain(host: Host, model: Model, /, *args: Any, **kwargs: Any) -> str:
 
 
 def _neighbours(name: str, trace: ModelTrace) -> list[str]:
-    ends = [(p.left.source, p.right.source) for p in trace.couplings.values()]
+    ends = [(c.left.source, c.right.source) for c in trace.couplings.values()]
     ends += [(site.parent, site.name) for site in trace.sites.values() if site.parent]
     others = [b for pair in ends for a, b in (pair, pair[::-1]) if a == name and b is not None]
     return list(dict.fromkeys(others))
 
 
 def _update(site: Site, trace: ModelTrace, roles: Roles) -> tuple[str, str]:
+    """The update that `BlockGibbs` gives a site, and the reason for it."""
     if not site.is_free:
         return "clamped", "its value is given"
     if site.name in roles.refusals:
         return "refused", roles.refusals[site.name]
-    ends = [(p.left.source, p.right.source) for p in trace.couplings.values()]
+    ends = [(c.left.source, c.right.source) for c in trace.couplings.values()]
     family = site.info.family
     assert family is not None
     children = [trace.sites[name] for name, parent in roles.links.items() if parent == site.name]
@@ -81,6 +82,7 @@ def _update(site: Site, trace: ModelTrace, roles: Roles) -> tuple[str, str]:
 
 
 def _why_awkward(site: Site, roles: Roles, children: list[Site], ends: list[Any]) -> str:
+    """The reason that a site's prior or children leave it no exact conditional, or else ""."""
     family = site.info.family
     assert family is not None
     if site.name in roles.priors:

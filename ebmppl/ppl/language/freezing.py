@@ -39,6 +39,8 @@ def freeze(host: Host, model: Model, names: Iterable[str] | None = None) -> Mode
 
 @dataclass(frozen=True, eq=False)
 class _Frozen:
+    """The model that `freeze` returns."""
+
     host: Host
     model: Model
     names: frozenset[str] | None
@@ -85,7 +87,7 @@ class _Frozen:
         return self.names is None or name in self.names
 
     def _value(self, message: Message) -> Any:
-        """A random initial value is the same at every call."""
+        """The value at which a param is held. A random initial value is the same at every call."""
         value = message["value"]
         if value is None:
             with self.host.isolated(zlib.crc32(message["name"].encode())):

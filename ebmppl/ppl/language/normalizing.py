@@ -36,6 +36,8 @@ def normalized(host: Host, model: Model) -> Model:
 
 
 class _Normalized:
+    """The model that `normalized` returns."""
+
     def __init__(self, host: Host, model: Model) -> None:
         self._host, self._parts = host, PartedModel(host, model)
 
@@ -86,6 +88,8 @@ class _Normalized:
         return traced
 
     def _for_each(self, call: Call, values: Params, each: Params) -> Array:
+        """The log-likelihood of each row, at each set of values along the first axis of `each`."""
+
         def one(latents: Params) -> Array:
             return _log_likelihood(self._rows(call, values | latents).batch)
 
@@ -115,6 +119,7 @@ def _log_likelihood(batch: Batch) -> Array:
 
 
 def _observation(traced: TracedModel) -> tuple[str, Array]:
+    """The name and the value of the one observed site that stands for all the visible ones."""
     visible, target = traced.batch.visible, traced.target
     if len(visible) > 1:
         return "_".join(visible), target.ops.xp.concat(list(visible.values()), axis=-1)

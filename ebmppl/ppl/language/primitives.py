@@ -143,7 +143,9 @@ def transpose(host: Host, x: Array, axes: Sequence[int]) -> Array:
 
 
 def square(host: Host, x: Array) -> Array:
-    """x², which `couple` still knows for a Normal site's: its neighbours then set its precision.
+    """The square of x, which `couple` still knows for a Normal site's.
+
+    The site's neighbours then set its precision.
 
     So `couple("p", ebm.square(v), -phi / 2, h)` adds `phi @ h` to the precision of v, and both
     layers keep their exact conditionals.
@@ -152,7 +154,7 @@ def square(host: Host, x: Array) -> Array:
 
 
 def spike(host: Host, x: Array) -> Array:
-    """1 where x is not 0 and else 0, which `couple` still knows for a `SpikeAndSlab` site's.
+    """The indicator of x ≠ 0, which `couple` still knows for a `SpikeAndSlab` site's.
 
     It has the shape of `x`, so the spike of a pool stands once for each of its slabs.
     """
@@ -160,6 +162,7 @@ def spike(host: Host, x: Array) -> Array:
 
 
 def _statistic(host: Host, x: Array, statistic: Statistic) -> Array:
+    """Compute a statistic of x, and tell the trace if x is a site whose family has it."""
     result, trace = statistic.of(host.ops.asarray(x)), active_trace(host)
     if trace is not None and (view := trace.view(x)) is not None:
         declared = trace.sites[view.source].info.declared
@@ -173,7 +176,7 @@ def _statistic(host: Host, x: Array, statistic: Statistic) -> Array:
 
 
 def _in_site_order(host: Host, coupling: CouplingArgs, views: list[View | None]) -> CouplingArgs:
-    """The same factor, with any permutation moved from the operands to the weight."""
+    """An equal coupling, with any permutation moved from the operands to the weight."""
     ops, (left, weight, right, pattern) = host.ops, coupling
     if pattern and left.source and left.source == right.source and not isinstance(pattern, Pattern):
         weight, pattern = pattern.dense(weight), None  # which is how a layer is coupled to itself
@@ -199,6 +202,7 @@ def _in_site_order(host: Host, coupling: CouplingArgs, views: list[View | None])
 
 
 def _product(host: Host, coupling: CouplingArgs) -> Array:
+    """The value of a coupling's factor, x' · weight · y."""
     ops, weight = host.ops, coupling.weight
     like = weight if ops.xp.isdtype(weight.dtype, "real floating") else default_float(host)
     x, y = (ops.asarray(operand.value, like) for operand in coupling.operands)
@@ -211,7 +215,7 @@ def _product(host: Host, coupling: CouplingArgs) -> Array:
 def _checked(
     host: Host, name: str, left: Operand, weight: Any, right: Operand, trace: ModelTrace | None
 ) -> tuple[CouplingArgs, Shape]:
-    """The arguments of `couple`, and the shape of its factor."""
+    """Check the arguments of `couple`, and return them with the shape of its factor."""
     for _, source, _ in (left, right):
         if trace and source and isinstance(trace.sites[source].info.codec, Index):
             raise ValueError(

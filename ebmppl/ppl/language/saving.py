@@ -37,7 +37,7 @@ def save(host: Host, path: str | os.PathLike[str], params: Mapping[str, Any]) ->
 
 
 def load(host: Host, path: str | os.PathLike[str]) -> Params:
-    """The params that `save` wrote, in the host's default floats, for `with_params`.
+    """Read the params that `save` wrote, in the host's default floats, for `with_params`.
 
     Args:
         path: the file; or a folder that `fit` was given as its `checkpoint`, for the latest params.

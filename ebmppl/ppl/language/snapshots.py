@@ -17,6 +17,7 @@ from ebmppl.ppl.tracing.model_reader import ModelReader
 
 
 def checked_path(host: Host, path: Any) -> tuple[Params, ...]:
+    """Check a caller's `path`, and convert each of its params. None gives an empty one."""
     if path is None:
         return ()
     if not isinstance(path, Sequence) or not all(isinstance(x, Mapping) for x in path):
@@ -30,7 +31,7 @@ def checked_path(host: Host, path: Any) -> tuple[Params, ...]:
 
 
 def read_along(path: Sequence[Params], traced: TracedModel) -> list[Batch]:
-    """The same call of the model, at each of those values."""
+    """Repeat the traced call of the model at each of the params in `path`."""
     trace = traced.trace
     reader = ModelReader(trace.host, trace.model, has_data=bool(traced.batch.visible))
     needed = {n: tree_map(np.shape, x.value) for n, x in trace.params.items() if not x.is_frozen}

@@ -30,7 +30,7 @@ class BoundKernel(ShownAsCalled, Hosted):
     A subclass checks its arguments and builds its core. `run_chains` and each host's `MCMC` then
     take the same steps, and use only the names here that have no underscore:
 
-    1. `read(call)` gives the checked model, after `specialized` has adapted its target.
+    1. `read(call)` gives the traced model, after `specialized` has adapted its target.
     2. `side_input(traced)` gives whatever else the core needs in order to start.
     3. `start(...)` gives the first state, and `core.step` each later one.
 
@@ -42,7 +42,7 @@ class BoundKernel(ShownAsCalled, Hosted):
     """
 
     why_not_composable: str | None = None
-    """For a kernel that needs more than a target, why, and what to use in its place."""
+    """Why other code can't run this kernel on its own targets, and what to use; None if it can."""
 
     def __init__(self, model: Model, core: Kernel) -> None:
         check_model(model)
@@ -54,21 +54,24 @@ class BoundKernel(ShownAsCalled, Hosted):
         return _FreeSites(self)
 
     def run_model(self, call: Call) -> None:
+        """Run the model once under the handlers in force, with its arguments converted."""
         self.model_reader().record(call)
 
     def column_names(self, call: Call) -> dict[str, Names]:
-        """For `to_arviz`."""
+        """The column names that came with the model's params, by site, for `to_arviz`."""
         return self.model_reader().record(call).columns
 
     def model_reader(self) -> ModelReader:
+        """A reader for the model that this kernel samples, with its observed sites held fixed."""
         return ModelReader(self.host, self.model_fn, has_data=False)
 
     def read(self, call: Call) -> TracedModel:
-        """The checked model, for a run."""
+        """Trace and check the model on these arguments, and specialize it for a run."""
         return self.specialized(self.model_reader().read(call))
 
     def specialized(self, traced: TracedModel) -> TracedModel:
-        if not self.core.is_invariant:  # it moves the weights
+        """The traced model, with its target in the form that this kernel runs best on."""
+        if not self.core.is_invariant:  # such a kernel moves the weights
             return traced
         return traced.with_target(sparsified(traced.target).for_many_sweeps())
 
@@ -77,6 +80,7 @@ class BoundKernel(ShownAsCalled, Hosted):
         return None
 
     def default_start(self, data: Batch | None, chains: Shape) -> Values:
+        """The starting values by site when the caller gives none. Sites left out are drawn."""
         return {}
 
     def check_thinning(self, thinning: int) -> None:
@@ -117,7 +121,7 @@ class _FreeSites(HasMovedFields):
             self.kernel.run_model((args, kwargs))
 
     def __eq__(self, other: object) -> bool:
-        """NumPyro's `Gibbs` insists that its blocks share one model."""
+        """Compare as the model does, since NumPyro's `Gibbs` needs its blocks to share one."""
         return self.kernel.model_fn == (
             other.kernel.model_fn if isinstance(other, _FreeSites) else other
         )
@@ -127,6 +131,7 @@ class _FreeSites(HasMovedFields):
 
 
 def check_kernel(host: Host, kernel: Any) -> None:
+    """Refuse anything but one of this host's kernels."""
     if not isinstance(kernel, BoundKernel):
         raise TypeError(
             "kernel must be an ebmppl kernel, such as ebm.BlockGibbs(model), but it is "
@@ -140,7 +145,7 @@ def check_kernel(host: Host, kernel: Any) -> None:
 
 
 def inner_kernel(host: Host, kernel: Any, user: str, fix: str = "") -> Kernel:
-    """What `kernel` runs, for a `user` that will run it on targets of its own."""
+    """The core of `kernel`, checked for a `user` that will run it on targets of its own."""
     check_kernel(host, kernel)
     if not kernel.core.is_invariant:
         raise ValueError(
@@ -153,6 +158,7 @@ def inner_kernel(host: Host, kernel: Any, user: str, fix: str = "") -> Kernel:
 
 
 def check_free_sites(option: str, names: Any, traced: TracedModel) -> None:
+    """Refuse any of `names` that is not a free site. `option` says where they were given."""
     if unknown := [name for name in names if name not in traced.target.names]:
         raise ValueError(
             f"{option} names {quoted(unknown)}, but the model's free sites are "

@@ -23,6 +23,8 @@ class _DenoisingState(NamedTuple):
 
 @dataclass(frozen=True)
 class _Denoise(Kernel[_DenoisingState, WeightedInference]):
+    """The core of `DenoisingChain`, whose state carries the trained auto-encoder."""
+
     is_invariant = can_be_a_block = False
 
     def init(self, target: Target, values: Values, data: WeightedInference) -> _DenoisingState:
@@ -76,5 +78,8 @@ class DenoisingChain(BoundKernel):
 
 
 def _batch(target: Target, values: Values) -> Batch:
-    """The codes are declared first, since the visible layer is drawn given them."""
+    """A batch in which every layer but the first is visible.
+
+    The codes are declared first, since the visible layer is drawn given them.
+    """
     return Batch(target, {name: values[name] for name in target.names[1:]}, has_covariates=False)

@@ -1,4 +1,4 @@
-"""The kernels that data drive about. They don't leave the model's distribution invariant."""
+"""The non-invariant kernels, which steer their chains by the moments of some data."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from ebmppl.ppl.tracing.model_reader import ModelReader
 
 
 class _MomentMatching(BoundKernel):
+    """A kernel that moves its own copy of the weights to match the moments of its data."""
+
     def __init__(self, model: Model, kernel: Kernel, data: Any) -> None:
         super().__init__(model, kernel)
         self._dataset = Dataset.of(data)
@@ -69,7 +71,7 @@ class FastWeights(_MomentMatching):
         kernel: a kernel such as `BlockGibbs(model)`.
         data: rows like those that the model was trained on.
         step_size: how hard it pushes. Raise it if chains stay in one mode: θ can reach no more
-            than step_size / (1 − decay) times the gap in moments.
+            than step_size / (1 − decay) times the difference in moments.
         decay: the share of the fast weights that a step keeps. At 1 they can grow without bound.
     """
 

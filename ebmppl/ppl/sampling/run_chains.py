@@ -49,7 +49,7 @@ def run_chains(
     """Run all chains as one batch, and return their draws in ArviZ's own container.
 
     `posterior[site]` is shaped (chain, draw, ...), in int32 for a discrete site.
-    `sample_stats["lp"]` holds the unnormalized log density, beside the kernel's own figures.
+    `sample_stats["lp"]` holds the unnormalized log density, beside the kernel's own statistics.
 
     Args:
         kernel: a kernel such as `BlockGibbs(model)`.
@@ -155,6 +155,7 @@ def _check_room(traced: TracedModel, sites: Sequence[str], chains: int, draws: i
 
 
 def _num_starts(num_superchains: Any, num_chains: int, num_draws: int, is_random: bool) -> int:
+    """The number of distinct starts: one for each superchain, or else for each chain."""
     if num_superchains is not None:
         return check_superchains(num_superchains, num_chains)
     return (
@@ -163,6 +164,7 @@ def _num_starts(num_superchains: Any, num_chains: int, num_draws: int, is_random
 
 
 def _check_distinct(given: Values, traced: TracedModel) -> None:
+    """Refuse initial values that give every superchain the same start."""
     ndim, ops = len(traced.rows) + 2, traced.target.ops
     if given and not any(
         x.ndim == ndim and np.ptp(ops.to_numpy(x), 0).any() for x in given.values()

@@ -12,6 +12,8 @@ from ebmppl.ppl.sampling.base import BoundKernel
 
 
 class _Sweep(BoundKernel):
+    """A kernel whose core is the class `_sweep`, which updates every free site in turn."""
+
     _sweep: ClassVar[type[sweeps.Sweep]]
 
     def __init__(self, model: Model, *, num_leapfrog_steps: int = 10) -> None:

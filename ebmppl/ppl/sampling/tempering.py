@@ -28,8 +28,8 @@ class ParallelTempering(BoundKernel):
     replicas step as one batch, and even and odd neighbours try to swap by turns. The draws are
     those at β = 1. The ladder evens out its swap rates during warm-up, and throughout training.
 
-    `sample_stats` gains "beta", "swap_rate" for each gap, "barrier" (the sum of their rejection
-    rates), and "round_trips" (since warm-up).
+    `sample_stats` gains "beta", "swap_rate" for each gap between rungs, "barrier" (the sum of the
+    gaps' rejection rates), and "round_trips" (since warm-up).
 
     Args:
         kernel: the kernel for each replica, such as `BlockGibbs(model)`.
@@ -60,7 +60,10 @@ class ParallelTempering(BoundKernel):
             self.why_not_composable = "its path leads to one set of weights. Leave the path out."
 
     def specialized(self, traced: TracedModel) -> TracedModel:
-        """A weight that is 0 at the end of a path needn't be on the way."""
+        """Specialize the target, unless there is a path.
+
+        A weight that is 0 at the end of a path needn't be 0 on the way.
+        """
         return traced if self._path else super().specialized(traced)
 
     def side_input(self, traced: TracedModel) -> Any:
@@ -75,7 +78,7 @@ class TemperedTransitions(BoundKernel):
 
     The way back runs the reversed kernel, and the test is exact. A step costs about
     2 · num_temperatures steps of `kernel`, but a chain carries only one state, so this is the
-    tempered kernel that can be a block of a larger sampler. The ladder tunes itself.
+    tempered kernel that can be a block of a larger Gibbs kernel. The ladder tunes itself.
 
     `sample_stats` gains "beta" and "transition_rate", the chance that the new state was accepted.
 
@@ -91,6 +94,7 @@ class TemperedTransitions(BoundKernel):
 
 
 def _plain(outer: BoundKernel, kernel: BoundKernel) -> PlainKernel:
+    """The core of `kernel`, for `outer` to temper. One that is tempered already is refused."""
     inner = inner_kernel(outer.host, kernel, type(outer).__name__)
     if not isinstance(inner, PlainKernel):
         raise ValueError(

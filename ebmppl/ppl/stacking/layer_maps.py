@@ -47,7 +47,7 @@ def coupled_stage(model: Target, sources: Collection[str], layer: Layer) -> Stag
 
 
 def up_stage(batch: Batch, guide: BoundGuide | None) -> Stage | None:
-    """From a one-layer learner's visible units to its codes, if one pass finds them."""
+    """The map from a one-layer learner's visible units to its codes, if one pass finds them."""
     if guide is None:
         is_factorized = not batch.posterior.couplings
         return coupled_stage(batch.model, batch.visible, batch.hidden[0]) if is_factorized else None
@@ -61,7 +61,7 @@ def up_stage(batch: Batch, guide: BoundGuide | None) -> Stage | None:
 
 
 def down_stage(batch: Batch) -> Stage | None:
-    """From its codes to the means of its visible units."""
+    """The map from a one-layer learner's codes to the means of its visible units, if it has one."""
     visible = batch.model[next(iter(batch.visible))]
     if (link := batch.model.link_to(visible.name)) is not None:
         return Stage.down(link)

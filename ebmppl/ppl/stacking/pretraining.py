@@ -38,20 +38,21 @@ class Stackable(ABC):
     """A deep model that names the one-layer learners from which it can be built."""
 
     @abstractmethod
-    def learners(self) -> list[Options]: ...
+    def learners(self) -> list[Options]:
+        """The arguments of `fit` for each one-layer learner, from the bottom up."""
 
     @abstractmethod
     def stacked(self, learned: list[Params]) -> tuple[Params, BoundGuide | None]:
-        """Its params and any recognition network, from those of its learners."""
+        """The deep model's params and any recognition network, from the params of its learners."""
 
     def warm_start(self, learned: list[Params]) -> Params:
-        """Where the next learner starts, given those below it."""
+        """The params from which the next learner starts, given those of the learners below it."""
         return {}
 
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """What `pretrain` learned. `unroll` turns it into a network.
+    """The result of `pretrain`: trained layers, which `unroll` turns into a network.
 
     Attributes:
         layers: each learner's `FitResult`, from the bottom up.
@@ -64,10 +65,10 @@ class Stack:
     guide: BoundGuide | None
     _host: Host = field(repr=False)
     _shapes: tuple[Shape, ...] = field(repr=False)
-    """That of a row, as each learner takes it."""
+    """The shape of a row, as each learner takes it."""
 
     def encode(self, data: Any) -> Array:
-        """The top layer's codes, from each layer's own in turn."""
+        """The top layer's codes for `data`, found by encoding with each layer in turn."""
         for result, shape in zip(self.layers, self._shapes, strict=True):
             data = _passed_up(self._host, result, shape, data)
         return data
@@ -96,8 +97,9 @@ def pretrain(host: Host, layers: Any, data: Any, *, seed: Any = None, **options:
             place of the list, a `models.DBM`, `DBN` or `ConvolutionalDBN` names its own layers.
         data: an array of rows.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
-        **options: for every layer's `fit`. `preprocess` applies to the data alone, and `valid` is
-            passed up as they are. A `DBM`'s bottom RBM always learns by CD-1.
+        **options: for every layer's `fit`. `preprocess` applies to the bottom layer alone, and
+            `valid` is encoded for each layer as the data are. A `DBM`'s bottom RBM always learns by
+            CD-1.
     """
     deep = layers if isinstance(layers, Stackable) else None
     entries = _entries(layers if deep is None else deep.learners())
@@ -169,6 +171,7 @@ def _prepared(host: Host, key: Key, learner: Options, rows: Any) -> Any:
 
 
 def _preprocess_codes(host: Host, model: Model, codes: np.ndarray, level: int) -> Preprocess | None:
+    """A `preprocess` that draws binary rows from the codes, if the learner is Bernoulli."""
     batch = _read(host, model, codes.shape[1:]).batch
     family = batch.model[next(iter(batch.visible))].family
     if family.event_dim or not family.has_indicator_units:
@@ -182,13 +185,16 @@ def _preprocess_codes(host: Host, model: Model, codes: np.ndarray, level: int) -
 
 
 def _checked_chain(host: Host, learners: list[Options], shape: Shape) -> tuple[Shape, ...]:
-    """The shape of each learner's rows. Codes are flattened for one that won't take their own."""
+    """Check that each learner takes the codes below it, and return the shapes of their rows.
+
+    Codes are flattened for a learner that won't take them in their own shape.
+    """
     shapes: list[Shape] = []
     for level, learner in enumerate(learners):
         inspect.signature(fit).bind(host, data=None, **learner)
         for candidate in [shape, (math.prod(shape),)][: 2 if level else 1]:
             try:
-                read = _read(host, learner["model"], candidate)
+                traced = _read(host, learner["model"], candidate)
                 break
             except ValueError as error:
                 reason = error
@@ -198,16 +204,17 @@ def _checked_chain(host: Host, learners: list[Options], shape: Shape) -> tuple[S
                 f"The layers don't chain: {source} have rows of shape {shape}, which layer "
                 f"{level + 1} can't take. {reason}"
             )
-        if not (read.batch.visible and read.batch.hidden):
+        if not (traced.batch.visible and traced.batch.hidden):
             raise ValueError(f"Layer {level + 1} needs a visible site, and a hidden one.")
         if (guide := learner.get("guide")) is not None:
-            guide.check(read)
+            guide.check(traced)
         shapes.append(candidate)
-        shape = _code_shape(read.batch.hidden[0])
+        shape = _code_shape(traced.batch.hidden[0])
     return tuple(shapes)
 
 
 def _read(host: Host, model: Model, shape: Shape) -> TracedModel:
+    """Trace a learner on made-up rows of this shape, for its structure."""
     reader = ModelReader(host, model, has_data=True)
     with host.unvalidated():
         return reader.assemble(reader.record(((_example(shape),), {}), use_store=False))
@@ -218,6 +225,7 @@ def _example(shape: Shape) -> np.ndarray:
 
 
 def _stage(host: Host, result: FitResult, shape: Shape) -> Stage | None:
+    """A learner's encoder as one stage, or None if one pass over its rows won't give the codes."""
     batch = _read(host, result.model, shape).batch
     return up_stage(batch, result.guide) if takes_them_as_they_are(batch, _example(shape)) else None
 
@@ -227,7 +235,10 @@ def _code_shape(layer: Layer) -> Shape:
 
 
 def _passed_up(host: Host, result: FitResult, shape: Shape, data: Any) -> Array:
-    """Where one pass finds the codes, the rows may be means as well as states."""
+    """Encode rows with one trained learner.
+
+    Where one pass finds the codes, the rows may be means as well as states.
+    """
     batch, rows = _read(host, result.model, shape).batch, as_numpy(data, "data")
     if math.prod(rows.shape[1:]) != math.prod(shape) or not np.isfinite(rows).all():
         raise ValueError(f"The stack takes finite rows of shape {shape}, but data is {rows.shape}.")

@@ -19,7 +19,7 @@ _NUM_FOLDS = 3
 class LinearProbe(ShownAsCalled, Hosted):
     """A `callback` for `fit` that scores a linear classifier on the codes after each epoch.
 
-    The figure is the accuracy of scikit-learn's ridge classifier on standardized codes, under
+    The metric is the accuracy of scikit-learn's ridge classifier on standardized codes, under
     threefold cross-validation. The labels never reach the model.
 
     Args:

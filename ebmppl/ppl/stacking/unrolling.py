@@ -64,6 +64,7 @@ def unroll(
 
 
 def _chain(host: Host, model: Model, data: Any) -> list[Stage | None]:
+    """The stages of a model whose layers are coupled in a chain, from its visible layer up."""
     if data is None:
         raise ValueError("To unroll a model, pass some rows of its data too: unroll(model, data).")
     rows = open_data(data)[:BLOCK_ROWS]

@@ -1,1 +1,1 @@
-"""From a model function to a `Target`."""
+"""The tracing of a model function, which turns it into a `Target`."""

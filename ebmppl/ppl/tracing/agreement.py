@@ -12,7 +12,10 @@ from ebmppl.ppl.tracing.assembly import TracedModel
 
 
 def check_same_model(processes: ProcessGroup, traced: TracedModel, **settings: Any) -> None:
-    """Chains that were pooled over different models would mean nothing."""
+    """Refuse to go on unless all processes have the same model, data and `settings`.
+
+    Chains that were pooled over different models would mean nothing.
+    """
     if processes.size > 1:
         trace, ops = traced.trace, processes.ops
         arrays = trace.values_of_params, [traced.batch.visible, trace.arrays]

@@ -1,4 +1,4 @@
-"""Turn a recording into a `Target`."""
+"""Turn a trace into a `Target`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from ebmppl.ppl.tracing.trace import ModelTrace, Site
 
 @dataclass(frozen=True)
 class TracedModel:
-    """What one call of a model declares."""
+    """One call of a model: its trace, and the target and data assembled from that."""
 
     trace: ModelTrace
     batch: Batch
@@ -42,7 +42,7 @@ class TracedModel:
         return replace(self, batch=replace(self.batch, model=target))
 
     def codec(self, name: str) -> Codec | None:
-        """None if the layer holds the site's own values."""
+        """The codec of a site, or None if its layer holds the site's own values."""
         return self.trace.sites[name].info.codec if self.target[name].prior is None else None
 
     def to_site(self, name: str, x: Array) -> Array:
@@ -54,7 +54,7 @@ class TracedModel:
 def assemble(
     trace: ModelTrace, roles: Roles, incomplete: Collection[str], pinned: Collection[str]
 ) -> TracedModel:
-    """The same density as the host's trace gives, term for term.
+    """Build a traced model whose density is the same as the host's trace gives, term for term.
 
     The `incomplete` sites may have NaN among their data, and the `pinned` ones an infinite bias.
     """
@@ -72,17 +72,17 @@ def assemble(
             layers[name], gain = pins.pinned(layers[name], site, zero)
             constants.append(gain)
     links = tuple(site_terms.link(trace.sites[n], zero, n in layers) for n in roles.links)
-    pairs = []
+    coupling_sites = []
     for site in trace.sites.values():
         if site.name in (*roles.dependents, *layers, *roles.links):
             continue
         if site.coupling and any(x.source in layers for x in site.coupling.operands):
-            pairs.append(site)
+            coupling_sites.append(site)
         elif rows and site.info.batch_shape[: len(rows)] == rows:
             per_row.append(site_terms.log_prob(site, zero).reshape((*rows, -1)).sum(-1))
         else:
             (priors if rows else per_row).append(site_terms.log_prob(site, zero).sum())
-    couplings, folded = _coupled(pairs, layers, zero)
+    couplings, folded = _coupled(coupling_sites, layers, zero)
     target = Target(tuple(layers.values()), couplings, zero, None, links)
     has_covariates = roles.has_covariates or bool(target.batch_shape)
     are_rows_alike = bool(roles.visible) and not has_covariates
@@ -106,7 +106,7 @@ def _zero(trace: ModelTrace) -> Array:
     """A zero in the widest floating dtype of the biases and weights, and at least float32."""
     ops = trace.host.ops
     biases = [site.info.declared.bias for site in trace.sites.values() if site.info.declared]
-    arrays = [ops.asarray(x) for x in biases] + [p.weight for p in trace.couplings.values()]
+    arrays = [ops.asarray(x) for x in biases] + [c.weight for c in trace.couplings.values()]
     arrays += [site.info.predictor.weight for site in trace.sites.values() if site.info.predictor]
     floats = [
         x for x in arrays if ops.xp.isdtype(x.dtype, "real floating") and x.dtype.itemsize >= 4

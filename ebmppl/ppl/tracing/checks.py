@@ -19,7 +19,7 @@ from ebmppl.ppl.tracing.trace import ModelTrace
 def check_data(trace: ModelTrace, first_row: int = 0, allows_missing: bool = False) -> set[str]:
     """Refuse clamped values outside their site's support, and arguments that aren't finite.
 
-    Returns the sites whose data have gaps, if those are allowed.
+    Returns the sites whose data have missing values, if those are allowed.
     """
     incomplete = set()
     for site in trace.sites.values():
@@ -41,7 +41,7 @@ def check_data(trace: ModelTrace, first_row: int = 0, allows_missing: bool = Fal
             raise ValueError(
                 f"The model's array argument number {position} holds NaN, first at "
                 f"{_first(np.isnan(values), first_row)}. Fill in or drop those rows: only an "
-                "argument that is passed unchanged as obs= can have gaps."
+                "argument that is passed unchanged as obs= can have missing values."
             )
     check_pins(trace, first_row)
     return incomplete
@@ -50,10 +50,10 @@ def check_data(trace: ModelTrace, first_row: int = 0, allows_missing: bool = Fal
 def check_values(name: str, family: Family | None, values: np.ndarray, first_row: int = 0) -> None:
     """Refuse values for the site `name` unless all lie in the support of its family."""
     if not np.isfinite(values).all():
-        gaps = ~np.isfinite(values)
+        is_wrong = ~np.isfinite(values)
         raise ValueError(
-            f"Site {name!r} got {gaps.sum()} NaN or infinite values, the first at "
-            f"{_first(gaps, first_row)}. To treat NaN as unobserved, pass "
+            f"Site {name!r} got {is_wrong.sum()} NaN or infinite values, the first at "
+            f"{_first(is_wrong, first_row)}. To treat NaN as unobserved, pass "
             'missing="marginalize", or for sampling use ebm.clamp. Or else drop those rows.'
         )
     if family is None or (is_inside := family.contains(np.atleast_1d(values))).all():
@@ -113,6 +113,7 @@ def check_target(target: Target) -> None:
 
 
 def warn_if_untrained(trace: ModelTrace) -> None:
+    """Warn of any params that still have their initial values."""
     if unbound := [name for name, param in trace.params.items() if not param.is_bound]:
         warn(
             f"The params {quoted(unbound)} have their initial values, so this model may be "
@@ -127,21 +128,23 @@ def _is_finite(target: Target, tree: Any) -> bool:
 def _check_partial(
     name: str, family: Family | None, values: np.ndarray, first_row: int = 0
 ) -> None:
+    """Check the known entries of incomplete values, and refuse a group that is partly known."""
     if family is None:
         check_values(name, None, np.where(np.isnan(values), 0, values), first_row)
         return
     groups = family.grouped(np.atleast_1d(values))
-    gaps = np.isnan(groups)
-    if (gaps.any(-1) != gaps.all(-1)).any():
+    missing = np.isnan(groups)
+    if (missing.any(-1) != missing.all(-1)).any():
         raise ValueError(
             f"Site {name!r} is {family.name}, but only a part of a group is known. "
             "Give each group either all its values or all NaN."
         )
     filler = 1.0 if family.states is None else family.states[0]
-    check_values(name, family, np.where(gaps, filler, groups).reshape(values.shape), first_row)
+    check_values(name, family, np.where(missing, filler, groups).reshape(values.shape), first_row)
 
 
 def _readable(trace: ModelTrace, x: Any) -> np.ndarray | None:
+    """A NumPy array of `x`, or None if it is None or JAX is tracing it."""
     ops = trace.host.ops
     if x is None or not ops.is_concrete(x):
         return None

@@ -23,11 +23,14 @@ from ebmppl.ppl.tracing.checks import check_values, warn_if_untrained
 from ebmppl.ppl.tracing.model_reader import ModelReader
 
 _INCOMPLETE_ROWS = 250
-"""With gaps, each row may have a covariance matrix of its own."""
+"""The rows in a block with missing values, where each may have its own covariance matrix."""
 
 
 class DatasetReader:
-    """For a model that should have been trained by now. Raises at once if any row is unfit."""
+    """A trained model on a data set, which yields a traced model for each block of rows.
+
+    It raises at once if any row is unfit, and warns if the model seems untrained.
+    """
 
     def __init__(self, reader: ModelReader, data: Any) -> None:
         source = open_data(data)
@@ -49,26 +52,27 @@ class DatasetReader:
             else:
                 reader.check(reader.record(as_call(block)), first_row)
         self._block_rows = _INCOMPLETE_ROWS if reader.incomplete else BLOCK_ROWS
-        is_settled = self._feeds or len(self.dataset) <= BLOCK_ROWS  # no later block added a mask
-        self.first = (is_settled and self._head) or self._read(self.dataset[: self._block_rows])
+        is_current = self._feeds or len(self.dataset) <= BLOCK_ROWS  # no later block added a mask
+        self.first = (is_current and self._head) or self._read(self.dataset[: self._block_rows])
         warn_if_untrained(self.first.trace)
 
     def __iter__(self) -> Iterator[TracedModel]:
         return (traced for _, traced in self.with_blocks())
 
     def with_blocks(self) -> Iterator[tuple[Any, TracedModel]]:
+        """Yield each block of rows, and the traced model for it."""
         for first_row, block in self.dataset.blocks(self._block_rows):
             yield block, self._read(block) if first_row else self.first
 
     def sample(self) -> TracedModel:
-        """One block of rows, evenly spaced, since data are often sorted."""
+        """The traced model for one block of rows, evenly spaced since data are often sorted."""
         if len(self.dataset) <= self._block_rows:
             return self.first
         places = np.arange(self._block_rows) * len(self.dataset) // self._block_rows
         return self._read(self.dataset[places])
 
     def check_room(self, values_per_row: int, what: str) -> None:
-        """For a result, which is held twice as its blocks are joined."""
+        """Refuse a result too large for memory. It is held twice as its blocks are joined."""
         num_bytes = 2 * len(self.dataset) * values_per_row * self.first.target.offset.dtype.itemsize
         check_room(num_bytes, what, "Pass a slice of the rows at a time, and save each result.")
 
@@ -103,6 +107,7 @@ class DatasetReader:
 
 
 def data_reader(host: Host, model: Model, missing: str = "raise") -> ModelReader:
+    """A reader for a model whose observed sites are data, under a caller's `missing` option."""
     check_choice("missing", missing, ["raise", "marginalize"])
     return ModelReader(host, model, has_data=True, allows_missing=missing == "marginalize")
 
@@ -124,6 +129,7 @@ def in_the_models_order(
 
 
 def read_without_data(host: Host, model: Model) -> TracedModel:
+    """Trace and check a trained model that is called with no arguments."""
     try:
         return ModelReader(host, model, has_data=False).read(((), {}))
     except (TypeError, AttributeError) as error:
@@ -137,7 +143,7 @@ def read_without_data(host: Host, model: Model) -> TracedModel:
 def read_rows(
     reader: ModelReader, block: Any, params: Params | None = None, first_row: int = 0
 ) -> TracedModel:
-    """The checked declaration for a block of a data set."""
+    """Trace and check the model on a block of a data set."""
     traced = reader.inspect(reader.record(as_call(block), params), first_row)
     if traced.rows != (count := num_rows(block),):
         raise ValueError(
@@ -149,6 +155,7 @@ def read_rows(
 
 
 def check_has_visible(traced: TracedModel) -> None:
+    """Refuse a model whose data reach none of its sites."""
     if not traced.batch.visible:
         raise ValueError(
             f"The data reach none of the model's sites ({quoted(traced.target.names)}). Pass "
@@ -157,7 +164,7 @@ def check_has_visible(traced: TracedModel) -> None:
 
 
 def visible_moments(blocks: Iterable[tuple[Batch, np.ndarray]]) -> dict[str, Moments]:
-    """Those of each visible unit where it is known, from batches and their rows' weights."""
+    """The moments of each visible unit where it is known, from batches and their rows' weights."""
     sums: dict[str, np.ndarray] = {}
     size = 0
     for batch, weights in blocks:

@@ -8,10 +8,14 @@ from ebmppl.arrays import Array, tree_leaves, tree_map
 from ebmppl.ppl.tracing.trace import ModelTrace, Site
 
 Flows = dict[str, set[str]]
-"""By "kind name", such as "weight vh", tags such as "site v" and "argument 0"."""
+"""The tags of the inputs that flow into each ingredient of a statement.
+
+A key is "kind name", such as "weight vh". Tags are such as "site v" and "argument 0".
+"""
 
 
 def argument_tags(trace: ModelTrace) -> dict[int, str]:
+    """The tag of each array among the model's arguments, by its `id`."""
     return {id(x): f"argument {i}" for i, x in enumerate(trace.arrays)}
 
 
@@ -40,6 +44,7 @@ def find_flows(trace: ModelTrace, tags: dict[int, str], watched: list[Site]) -> 
 
 
 def _ingredients(trace: ModelTrace, site: Site) -> Iterator[tuple[str, list[Array | None]]]:
+    """Yield each kind of ingredient of a statement's term, with its arrays."""
     info = site.info
     yield "strength", [info.strength]
     if site.coupling is not None:

@@ -20,7 +20,7 @@ GLOBAL_LATENT = (
 
 
 def find_global_latents(trace: ModelTrace, flows: Flows) -> dict[str, str]:
-    """For each, a statement that it shapes."""
+    """Find the free sites that Z depends on, each with the name of a statement that it shapes."""
     sites = trace.sites.values()
     uses = [
         (site, kind, trace.sites[name])
@@ -37,6 +37,7 @@ def find_global_latents(trace: ModelTrace, flows: Flows) -> dict[str, str]:
 
 
 def _is_global(site: Site, kind: str, user: Site, energies: dict[Site, list[Site]]) -> bool:
+    """Whether `site`, which flows into the `kind` ingredient of `user`, acts as a parameter."""
     for term, inputs in energies.items():
         if plates := term.info.plates:  # which tell the layers from the rest
             is_shaped = (
@@ -58,6 +59,7 @@ def _is_global(site: Site, kind: str, user: Site, energies: dict[Site, list[Site
 
 
 def _direct(energies: dict[Site, list[Site]]) -> list[Site]:
+    """The sites that some coupling takes directly as an operand."""
     sources = {x.source for term in energies if term.coupling for x in term.coupling.operands}
     return [site for inputs in energies.values() for site in inputs if site.name in sources]
 
@@ -90,4 +92,5 @@ def _energies(trace: ModelTrace, flows: Flows) -> dict[Site, list[Site]]:
 
 
 def _is_seen(site: Site) -> bool:
+    """Whether a site is observed, wholly or in part."""
     return not site.is_free or site.partial is not None

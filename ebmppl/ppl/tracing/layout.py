@@ -14,6 +14,8 @@ from ebmppl.ppl.tracing.trace import ModelTrace, Site
 
 
 class Layout(NamedTuple):
+    """The rows of a model: their shape, and their weight."""
+
     rows: Shape
     """The shape of the plates that all layers share."""
     row_weight: float
@@ -21,7 +23,7 @@ class Layout(NamedTuple):
 
 
 def find_layout(trace: ModelTrace, roles: Roles) -> Layout:
-    """Check that the model is a batch of independent rows, as every algorithm here assumes."""
+    """Find a model's rows, and check that they are independent, as every algorithm here assumes."""
     layers = [trace.sites[name] for name in roles.layers]
     if not layers:
         raise ValueError("Every site of the model is clamped, so there is nothing to sum or draw.")
@@ -73,13 +75,17 @@ def find_layout(trace: ModelTrace, roles: Roles) -> Layout:
 
 
 def _has_independent_rows(trace: ModelTrace, roles: Roles, sites: list[Site]) -> bool:
-    """Only data vouch for that. A host's own plate may be no more than a way to broadcast."""
+    """Whether these sites all lie in one plate, and that plate is over rows of data.
+
+    Only data vouch for independence. A host's own plate may be no more than a way to broadcast.
+    """
     (shape, plates), *others = {(site.info.batch_shape, site.info.plates) for site in sites}
     is_data = trace.has_data_plate or bool(roles.visible)
     return is_data and not others and len(shape) == len(plates) == 1
 
 
 def _check_shared_plate(layers: list[Site], dependents: list[Site], rows: Shape) -> None:
+    """Refuse a remainder with any site outside the plate of the coupled layers."""
     plates = max((site.info.plates for site in layers), key=len)
     for site in (*layers, *dependents) if rows and dependents else ():
         if not plates or site.info.plates != plates or site.info.batch_shape[: len(rows)] != rows:
@@ -107,6 +113,7 @@ def _check_values_fit(site: Site, exactly: bool) -> None:
 
 
 def _check_operand(coupling: str, site: Site, shape: Shape) -> None:
+    """Refuse an operand of this shape unless it is the site with just its units flattened."""
     rows = shape[:-1]
     if site.info.batch_shape[: len(rows)] != rows or math.prod(shape) != math.prod(site.shape):
         raise ValueError(
@@ -118,6 +125,7 @@ def _check_operand(coupling: str, site: Site, shape: Shape) -> None:
 
 
 def _check_scaling(site: Site, first: Site, rows: Shape) -> None:
+    """Refuse a site that is subsampled unlike `first`, or is scaled or masked within a row."""
     if site.info.row_weight != first.info.row_weight:
         raise ValueError(
             f"Only one of {site.name!r} and {first.name!r} is inside a subsampled plate, so they "

@@ -22,11 +22,11 @@ from ebmppl.ppl.tracing.trace import ModelTrace, ShapeError
 
 
 class ModelReader(HasMovedFields):
-    """Reads one model, and remembers what is slow to find out and doesn't change.
+    """The reader of one model, which remembers what is slow to find out and doesn't change.
 
-    With `has_data`, the observed sites are rows of data to be explained. Without, they are fixed.
-    A site that `inspect` has once seen with gaps or pinned units keeps a mask for them, so that a
-    compiled step, which can't look at values, has one form for all batches.
+    With `has_data`, the observed sites are rows of data to be explained. Without, they are fixed. A
+    site that `inspect` has once seen with missing values or pinned units keeps a mask for them, so
+    that a compiled step, which can't look at values, has one form for all batches.
     """
 
     def __init__(
@@ -52,7 +52,9 @@ class ModelReader(HasMovedFields):
         seed: int | Key | None = 0,
         use_store: bool = True,
     ) -> ModelTrace:
-        """Run the model. The fixed default seed gives an unbound param one value everywhere.
+        """Run the model, and return its trace.
+
+        The fixed default seed gives an unbound param one value everywhere.
 
         Tables are put in the order of the columns that the params were learned from.
         """
@@ -105,16 +107,18 @@ class ModelReader(HasMovedFields):
         return reader
 
     def roles(self, trace: ModelTrace) -> Roles:
+        """The roles of a trace's sites, which are found once for each structure of trace."""
         signature = (
             len(trace.arrays),
             tuple((name, site.is_free) for name, site in trace.sites.items()),
-            tuple(x[1:] for p in trace.couplings.values() for x in p.operands),
+            tuple(x[1:] for c in trace.couplings.values() for x in c.operands),
         )
         if signature not in self._roles:
             self._roles[signature] = find_roles(trace, self.has_data)
         return self._roles[signature]
 
     def assemble(self, trace: ModelTrace) -> TracedModel:
+        """Assemble a trace without checking its values, as a compiled step must."""
         if self.pinned is None:
             self.pinned = pinned_sites(trace)
         return assemble(trace, self.roles(trace), self.incomplete, self.pinned)
@@ -125,7 +129,7 @@ class ModelReader(HasMovedFields):
         self.pinned = (self.pinned or set()) | pinned_sites(trace)
 
     def inspect(self, trace: ModelTrace, first_row: int = 0) -> TracedModel:
-        """Assemble a recording for use outside `SVI`, checked and cut off from any gradient."""
+        """Assemble a trace for use outside `SVI`, checked and cut off from any gradient."""
         self.check(trace, first_row)
         traced = self.assemble(trace)
         if traced.row_weight != 1:
@@ -138,12 +142,13 @@ class ModelReader(HasMovedFields):
         return replace(traced, batch=detached(traced.batch))
 
     def check_rows(self, traced: TracedModel) -> None:
+        """Refuse a remainder that ties rows together. It is tried once, when values allow."""
         if not self._has_checked_rows and surveys.is_surveyable(traced.target):
             surveys.check_rows_apart(traced, self.roles(traced.trace))
             self._has_checked_rows = True
 
     def read(self, call: Call) -> TracedModel:
-        """Record and inspect a model that should have been trained by now."""
+        """Trace and inspect a model that should have been trained by now."""
         traced = self.inspect(self.record(call))
         warn_if_untrained(traced.trace)
         if not surveys.is_surveyable(traced.target):
@@ -157,7 +162,7 @@ class ModelReader(HasMovedFields):
         return trace.args, trace.kwargs
 
     def as_arrays(self, call: Call, as_floats: bool = True) -> Call:
-        """The same without running the model, which must have been recorded before."""
+        """Convert the arguments without running the model, which must have been traced before."""
         return tree_map(lambda x: self._converted(x, as_floats and not self.needs_integers), call)
 
     def _converted(self, x: Any, as_floats: bool) -> Any:

@@ -19,20 +19,28 @@ from ebmppl.ppl.tracing.trace import ModelTrace
 
 @dataclass(frozen=True)
 class Outline:
+    """The division of a model into shared statements and rows, for one shape of arguments."""
+
     shared: frozenset[str]
     """The names of the params, and of every statement before the plate of rows."""
     latents: dict[str, tuple[Shape, Shape]]
-    """The batch and event shapes of the free sites among them."""
+    """The batch and event shapes of the shared sites that are free."""
     reader: ModelReader
-    """Of the rows, with those sites as params."""
+    """The reader of the rows, to which the shared free sites are params."""
 
 
 class _Done(Exception):
-    """Every shared statement has been made. The rest could trip on a batch of their values."""
+    """The signal that ends a run once every shared statement has been made.
+
+    The rest of the model could trip on a batch of their values.
+    """
 
 
 class PartedModel:
-    """Calling it makes only the shared statements, and returns their values."""
+    """A model parted into its shared statements, such as priors over weights, and its rows.
+
+    Calling it makes only the shared statements, and returns their values.
+    """
 
     def __init__(self, host: Host, model: Model) -> None:
         check_model(model)
@@ -65,16 +73,17 @@ class PartedModel:
         return values
 
     def reader(self) -> ModelReader:
-        """Of the shared statements. It converts arguments as the whole model needs them."""
+        """A reader of the shared statements, which converts arguments as the whole model needs."""
         return self._reader.for_part(self)
 
     def rows(self, call: Call, values: Params) -> TracedModel:
-        """At these values of the shared sites and the params."""
+        """The traced model of the rows, at these values of the shared sites and the params."""
         reader = self.outline(call).reader
         with self.host.hidden(), self.host.unvalidated():
             return reader.assemble(reader.record(call, values))
 
     def outline(self, call: Call) -> Outline:
+        """The model's outline, which is found once for each shape of arguments."""
         signature = repr(tree_map(lambda x: getattr(x, "shape", x), call))
         if signature not in self._outlines:
             with self.host.hidden():
@@ -100,6 +109,7 @@ class PartedModel:
 
 
 def _check_observations(traced: TracedModel) -> None:
+    """Refuse observations that the likelihood would leave out, and rows with no finite Z."""
     check_has_visible(traced)
     ops = traced.target.ops
     for name, site in traced.trace.sites.items():
@@ -119,6 +129,7 @@ def _check_observations(traced: TracedModel) -> None:
 
 
 def _shared_statements(trace: ModelTrace) -> frozenset[str]:
+    """The names of the params, and of every statement before the plate of rows."""
     sites = trace.sites
     rowed = [sites[name] for name in trace.couplings] or [
         x for x in sites.values() if not x.is_free

@@ -13,6 +13,7 @@ from ebmppl.ppl.tracing.trace import ModelTrace, Site
 
 
 def pinned_sites(trace: ModelTrace) -> set[str]:
+    """The names of the sites that have an infinite bias on some unit."""
     return {name for name, site in trace.sites.items() if np.isinf(_bias(trace, site)).any()}
 
 
@@ -35,7 +36,7 @@ def check_pins(trace: ModelTrace, first_row: int) -> None:
 
 
 def made_finite(site: Site, like: Array) -> Site:
-    """The same site, with a finite stand-in for its bias."""
+    """A copy of the site, with a finite stand-in for its bias."""
     declared = site.info.declared
     assert declared is not None
     bias = declared.family.finite_bias(backend(like).asarray(declared.bias, like))
@@ -55,7 +56,7 @@ def pinned(layer: Layer, site: Site, like: Array) -> tuple[Layer, Array]:
 
 
 def _bias(trace: ModelTrace, site: Site) -> np.ndarray:
-    """That of a plain discrete site, where it can be read."""
+    """The bias of a plain discrete site if it can be read, and otherwise 0."""
     ops, declared = trace.host.ops, site.info.declared
     if declared is None or not declared.family.can_be_pinned or site.info.predictor is not None:
         return np.zeros(())

@@ -20,13 +20,16 @@ from ebmppl.ppl.tracing.roles import Roles
 from ebmppl.ppl.tracing.trace import ModelTrace, Site
 
 _ARRAY = "\0array"
-"""Holds the place of an argument that is among the remainder's inputs."""
+"""The placeholder for an argument that is among the remainder's inputs."""
 
 
 def remainder_of(
     trace: ModelTrace, roles: Roles, layers: dict[str, Layer], rows: Shape, are_rows_alike: bool
 ) -> Remainder:
-    """If the rows are alike, one stands for all, so that chains need not match the batch."""
+    """Build the remainder: the terms of the density that only running the model can give.
+
+    If the rows are alike, one stands for all, so that chains need not match the batch.
+    """
     ops = trace.host.ops
     if any(message["type"] == "mutable" for message in trace.messages.values()):
         raise ValueError(
@@ -48,7 +51,10 @@ def remainder_of(
 
 
 class RemainderFn(HasMovedFields):
-    """`Remainder.function`. A model needn't broadcast, so it is mapped over the chains."""
+    """The function of a `Remainder`, which runs the model again at the chains' values.
+
+    A model needn't broadcast, so it is mapped over the chains.
+    """
 
     def __init__(
         self,
@@ -109,7 +115,7 @@ class RemainderFn(HasMovedFields):
     def _terms(self, inputs: Any, values: Values) -> tuple[Array, dict[str, dict[str, Array]]]:
         """The offset and the increments, at one chain's values."""
         like, rows, ops = next(iter(values.values())), self._rows, self._host.ops
-        sites = self._recorded(inputs, values).sites
+        sites = self._trace_at(inputs, values).sites
         offsets: list[Array] = []
         increments: dict[str, dict[str, Array]] = {}
         for name, x in values.items():
@@ -136,6 +142,7 @@ class RemainderFn(HasMovedFields):
     def _site_terms(
         self, site: Site, values: Values, like: Array
     ) -> tuple[Array | None, dict[str, Increment]]:
+        """The offset that one statement adds, if any, and its increments to each layer."""
         declared = site.info.declared if site.name in self._roles.layers else None
         # Far from 0, a Normal's natural form loses the precision that its own log_prob keeps.
         if declared is not None and not (declared.family.has_precision and site.name in values):
@@ -147,8 +154,11 @@ class RemainderFn(HasMovedFields):
             return None, {child: site_terms.field(site, is_on_left, like)}
         return site_terms.log_prob(site, like).reshape((*self._rows, -1)).sum(-1), {}
 
-    def _recorded(self, inputs: Any, values: Values) -> ModelTrace:
-        """Binary sites are floats, which have a gradient, unless the model fails on those."""
+    def _trace_at(self, inputs: Any, values: Values) -> ModelTrace:
+        """Trace the model at one chain's values.
+
+        Binary sites are floats, which have a gradient, unless the model fails on those.
+        """
         if not self.needs_integers:
             try:
                 return self._attempt(inputs, values)
@@ -178,4 +188,5 @@ class RemainderFn(HasMovedFields):
 
 
 def _outline(trace: ModelTrace) -> list[tuple[str, bool, bool]]:
+    """The structure of a trace, which every later run of the model must repeat."""
     return [(n, s.is_free, s.info.strength is None) for n, s in trace.sites.items()]

@@ -18,22 +18,23 @@ from ebmppl.ppl.tracing.trace import CouplingArgs, ModelTrace, Site
 
 @dataclass
 class Roles(HasMovedFields):
-    """The layers are the sites that vary: the free ones, and the `visible` ones that data fill.
+    """The part that each site of a model plays in its target.
 
-    Every other observed site is a constant.
+    The layers are the sites that vary: the free ones, and the `visible` ones that data fill. Every
+    other observed site is a constant.
     """
 
     layers: tuple[str, ...]
     visible: tuple[str, ...]
     has_covariates: bool = False
     refusals: dict[str, str] = field(default_factory=dict)
-    """For each layer that no kernel can sample, why not."""
+    """The reason for each layer that no kernel can sample."""
     non_conjugate: dict[str, str] = field(default_factory=dict)
-    """For each layer that the remainder reads, why."""
+    """The reason for each layer that is not conjugate, and so is read by the remainder."""
     dependents: tuple[str, ...] = ()
     """The statements whose terms make up the remainder."""
     fields: dict[str, str] = field(default_factory=dict)
-    """For each such `couple` that still takes a layer directly, that layer."""
+    """For each `couple` in the remainder that still takes a layer directly, that layer."""
     children: tuple[str, ...] = ()
     """The layers that the remainder acts on as a field."""
     priors: tuple[str, ...] = ()
@@ -44,12 +45,13 @@ class Roles(HasMovedFields):
     """Whether every layer is normalized given its parents, and no other term depends on one."""
 
     def check(self) -> None:
+        """Raise for the first of the `refusals`, if there is any."""
         for name, reason in self.refusals.items():
             raise ValueError(f"Site {name!r} can't be sampled: {reason}")
 
 
 def find_roles(trace: ModelTrace, has_data: bool) -> Roles:
-    """Run the model once more, with its inputs tagged.
+    """Find each site's role, by running the model once more with its inputs tagged.
 
     With `has_data`, an observed site is visible if its value comes from the model's arguments,
     and all are if none does. Without, no site is visible.
@@ -106,7 +108,7 @@ def find_roles(trace: ModelTrace, has_data: bool) -> Roles:
 
 
 def _pass_on(flows: dict[str, set[str]], trace: ModelTrace, constants: list[Site]) -> None:
-    """What uses an observed site depends on whatever its value was computed from."""
+    """Make whatever uses a constant site depend on all that its value was computed from."""
     for site in constants:
         behind = set(flows[f"given {site.name}"])
         for sources in flows.values():
@@ -124,6 +126,7 @@ def _names(sites: list[Site]) -> tuple[str, ...]:
 
 
 def _note_family(roles: Roles, site: Site) -> None:
+    """Mark a layer of no known family as non-conjugate, and refuse it if no codec serves."""
     info, name = site.info, site.name
     if info.declared is not None:
         return
@@ -145,6 +148,7 @@ def _note_family(roles: Roles, site: Site) -> None:
 
 
 def _note_use(roles: Roles, layer: str, kind: str, user: Site) -> None:
+    """Note what follows from `layer` flowing into the `kind` ingredient of `user`."""
     noun = "coupling" if user.coupling else "factor" if user.info.is_factor else "site"
     if kind == "weight":
         reason = f"the weight of the coupling {user.name!r} depends on it. {GLOBAL_LATENT}"
@@ -165,7 +169,7 @@ def _note_use(roles: Roles, layer: str, kind: str, user: Site) -> None:
 
 
 def _note_links(roles: Roles, trace: ModelTrace, dependents: set[str]) -> None:
-    """A linear site that can't be a link joins the remainder."""
+    """Make a link of each linear site that can be one, and add the others to `dependents`."""
     children = {s.name: s.parent for s in trace.sites.values() if s.parent in roles.layers}
     has_rows = _share_their_rows(trace, {*roles.layers, *dependents, *children})
     for name, parent in children.items():
@@ -179,6 +183,7 @@ def _note_links(roles: Roles, trace: ModelTrace, dependents: set[str]) -> None:
 
 
 def _note_dependents(roles: Roles, trace: ModelTrace, dependents: set[str]) -> None:
+    """Add the couplings that the remainder must take, and fill in its statements and children."""
     declared = [name for name in roles.layers if trace.sites[name].info.declared is not None]
     for name, coupling in trace.couplings.items():
         sources = [x.source for x in coupling.operands if x.source and x.source in roles.layers]
@@ -199,7 +204,7 @@ def _note_dependents(roles: Roles, trace: ModelTrace, dependents: set[str]) -> N
 
 
 def _has_no_colouring(trace: ModelTrace, coupling: CouplingArgs) -> bool:
-    """Whether it couples a layer to itself in a way that leaves no group an exact conditional."""
+    """Whether a coupling joins a layer to itself so that no group has an exact conditional."""
     left, right = coupling.operands
     if left.source is None or left.source != right.source:
         return False
@@ -209,7 +214,7 @@ def _has_no_colouring(trace: ModelTrace, coupling: CouplingArgs) -> bool:
 
 
 def _sparse_priors(trace: ModelTrace, candidates: list[Site]) -> tuple[str, ...]:
-    """Those with a sparse prior that are codes of a linear site, or could have exact zeros."""
+    """The sites with a sparse prior that are codes of a linear site, or could have exact zeros."""
     parents = {site.parent for site in trace.sites.values()}
     coupled = {x.source for coupling in trace.couplings.values() for x in coupling.operands}
 
@@ -252,4 +257,5 @@ def _is_directed(trace: ModelTrace, layers: Collection[str], dependents: set[str
 
 
 def _is_plain(site: Site) -> bool:
+    """Whether a site is neither scaled, masked nor partly clamped."""
     return site.info.strength is None and site.partial is None

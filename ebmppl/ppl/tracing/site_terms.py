@@ -1,4 +1,4 @@
-"""One statement of a recording, as terms of a log density. `like` gives the dtype."""
+"""One statement of a trace, as terms of a log density. `like` gives the dtype."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ def natural(site: Site, rows: Shape, like: Array) -> tuple[Natural, Array]:
 
 
 def link(site: Site, like: Array, is_layer: bool) -> Link:
+    """The link from a linear site's parent to it. It holds the value of a site that is no layer."""
     info, shape = site.info, site.info.event_shape
     assert info.declared is not None
     assert info.predictor is not None
@@ -75,6 +76,7 @@ def link(site: Site, like: Array, is_layer: bool) -> Link:
 
 
 def coupling(site: Site, left: str, right: str, like: Array) -> Coupling:
+    """The coupling that a `couple` statement makes between the layers `left` and `right`."""
     assert site.coupling is not None
     first, weight, second, pattern = site.coupling
     weight, statistics = backend(like).asarray(weight, like), (first.statistic, second.statistic)
@@ -91,7 +93,10 @@ def field(site: Site, is_on_left: bool, like: Array) -> Increment:
 
 
 def log_prob(site: Site, like: Array) -> Array:
-    """The hosts test an observed value's support only while validating, which tracing rules out."""
+    """A statement's log-probability times its strength, and −∞ outside an observed site's support.
+
+    The hosts test an observed value's support only while validating, which tracing rules out.
+    """
     ops, factor = backend(like), strength(site, like)
     term = ops.asarray(site.distribution.log_prob(site.value), like)
     if not site.is_free and site.info.support is not None:

@@ -22,6 +22,7 @@ _MIN_SCALE, _MAX_CONSTRAINED_SCALE = 1.0, 3.0
 
 
 def is_surveyable(target: Target) -> bool:
+    """Whether a target has a remainder, and concrete values with which to try it."""
     return target.remainder is not None and all(map(target.ops.is_concrete, tree_leaves(target)))
 
 
@@ -78,7 +79,7 @@ def with_guesses(traced: TracedModel) -> Target:
 
 
 def reusable(target: Target) -> Target:
-    """The same target, whose compiled code will also serve the same model with other weights."""
+    """A copy of the target whose compiled code will also serve the model with other weights."""
     remainder = target.remainder
     assert remainder is not None
     function: Any = copy.copy(remainder.function)

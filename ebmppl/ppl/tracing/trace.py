@@ -22,19 +22,21 @@ from ebmppl.ppl.host.site_info import SiteInfo
 COUPLING = "ebmppl_pairing"
 """The `infer` key under which `couple` passes its structure."""
 PARTIAL = "ebmppl_partial"
-"""The `infer` key under which `clamp` passes values that have gaps."""
+"""The `infer` key under which `clamp` passes values that have missing entries."""
 
 _HOSTS = {"pyro": "Pyro", "numpyro": "NumPyro"}
 _ACTIVE: ContextVar[ModelTrace | None] = ContextVar("ebmppl_recording", default=None)
 
 
 class ShapeError(ValueError):
-    """A site got rows of the wrong shape. `flattens` is that shape, if flat rows would do."""
+    """The error for rows of the wrong shape. `flattens` is that shape, if flat rows would do."""
 
     flattens: Shape | None = None
 
 
 class Operand(NamedTuple):
+    """One side of a `couple` call."""
+
     value: Array
     source: str | None
     """The site whose value this is, or None if it was computed or came from elsewhere."""
@@ -42,7 +44,7 @@ class Operand(NamedTuple):
 
 
 class View(NamedTuple):
-    """What an array is of a site."""
+    """The relation of an array to a site: its value or a statistic of it, perhaps permuted."""
 
     source: str
     order: tuple[int, ...] | None = None
@@ -57,7 +59,7 @@ class CouplingArgs(NamedTuple):
     weight: Array
     right: Operand
     pattern: Operator | None
-    """For an edge list or a convolution."""
+    """The structure of an edge list or a convolution, and None for a dense matrix."""
 
     @property
     def operands(self) -> tuple[Operand, Operand]:
@@ -65,6 +67,8 @@ class CouplingArgs(NamedTuple):
 
 
 class Param(NamedTuple):
+    """A `param` statement. It `is_bound` unless it still has its initial value."""
+
     value: Any
     constraint: Any | None
     is_bound: bool
@@ -117,11 +121,12 @@ class ModelTrace:
     messages: dict[str, Message] = field(default_factory=dict, init=False)
     has_data_plate: bool = field(default=False, init=False)
     columns: dict[str, Names] = field(default_factory=dict, init=False)
-    """Those that came with the bound params, by `label`."""
+    """The column names that came with the bound params, by `label`."""
     _aliases: list[tuple[Any, View]] = field(default_factory=list, init=False)
     _defaults: dict[str, tuple[Any, bool]] = field(default_factory=dict, init=False)
 
     def run(self) -> ModelTrace:
+        """Call the model, write down its statements, and return this trace."""
         token = _ACTIVE.set(self)
         try:
             with self.host.allowing_pins(), self.host.intercept(self._before, self._after):
@@ -164,7 +169,10 @@ class ModelTrace:
         return sites[0] if sites else f"argument {argument}"
 
     def expected_columns(self, found: Mapping[Argument, Names]) -> dict[Argument, Names]:
-        """A covariate may come by position or by keyword, so it is known by its names too."""
+        """The columns that the params were learned from, for each argument in `found`.
+
+        A covariate may come by position or by keyword, so it is known by its names too.
+        """
         by_names = {frozenset(names): names for names in self.columns.values()}
         return {
             k: self.columns.get(self.label(k)) or by_names.get(frozenset(names), names)
@@ -176,6 +184,7 @@ class ModelTrace:
         self._aliases.append((value, view))
 
     def note_coupled(self, name: str) -> None:
+        """Note that `couple` takes a site, which gives it any family that needs a coupling."""
         site = self.sites[name]
         if site.info.coupled is not None:
             info = replace(site.info, declared=site.info.coupled, codec=None)
@@ -282,7 +291,7 @@ class ModelTrace:
 
 
 def active_trace(host: Host) -> ModelTrace | None:
-    """The recording that is running the calling model, if there is one."""
+    """The trace that is running the calling model, if there is one."""
     trace = _ACTIVE.get()
     if trace is not None and trace.host.name != host.name:
         raise _wrong_host(trace.host.name, host.name)

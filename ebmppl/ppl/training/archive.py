@@ -9,7 +9,10 @@ from ebmppl.ppl.host.protocol import Params
 
 
 class ParamArchive:
-    """Snapshots start at step 0, and are then evenly spaced in the logarithm of the step."""
+    """The snapshots of a run's params, and the best params on held-out rows.
+
+    Snapshots start at step 0, and are then evenly spaced in the logarithm of the step.
+    """
 
     def __init__(self, num_snapshots: int, num_steps: int, patience: int | None) -> None:
         self._room, self._num_steps, self._patience = num_snapshots, num_steps, patience
@@ -24,6 +27,7 @@ class ParamArchive:
         self._room, self._snapshots, self._next_step, self._epochs_since_best, self._best = saved
 
     def offer(self, step: int, params: Params) -> None:
+        """Keep `params` as a snapshot, if one is due at this step."""
         if self._room and self._next_step <= step < self._num_steps:
             self._snapshots.append((step, params))
             self._next_step = step * (self._num_steps / max(step, 1)) ** (1 / self._room)
@@ -33,7 +37,7 @@ class ParamArchive:
         return tuple(params for step, params in self._snapshots if step < before)
 
     def judge(self, step: int, params: Params, score: float | None) -> None:
-        """After an epoch that left `params` with this held-out score."""
+        """Note the held-out score of `params` after an epoch, and keep them if it is the best."""
         if self._patience is not None and score is not None:
             self._epochs_since_best += 1
             if self._best is None or score > self._best[0]:
@@ -44,5 +48,5 @@ class ParamArchive:
         return self._patience is not None and self._epochs_since_best >= self._patience
 
     def final(self, step: int, params: Params) -> tuple[int, Params]:
-        """The best, if there was a choice, and else these."""
+        """The step and the params to return: the best if any were judged, and else those given."""
         return (step, params) if self._best is None else self._best[1:]

@@ -11,7 +11,7 @@ from ebmppl.posteriors.base import WeightedInference
 from ebmppl.ppl.tracing.assembly import TracedModel
 
 _MIN_USAGE = 1e-3
-"""An atom is dead below this share of the mean atom's squared codes."""
+"""The share of the mean atom's squared codes below which an atom is idle."""
 
 _MAX_COSINE = 0.99
 
@@ -30,7 +30,7 @@ def weight_params(traced: TracedModel) -> dict[str, str]:
 
 
 def dictionaries(traced: TracedModel) -> dict[str, str]:
-    """Those of them whose rows have length 1."""
+    """For each of the `weight_params` whose rows are constrained to length 1, its site."""
     params, unit_norm = traced.trace.params, traced.trace.host.our_dist.unit_norm
     return {
         n: site for n, site in weight_params(traced).items() if params[n].constraint is unit_norm
@@ -38,7 +38,7 @@ def dictionaries(traced: TracedModel) -> dict[str, str]:
 
 
 def warn_if_unbounded(traced: TracedModel) -> None:
-    """For a guide that gives modes."""
+    """Warn of an unconstrained dictionary under a sparse prior, for a guide that gives modes."""
     target = traced.target
     for name, site in weight_params(traced).items():
         link = target.link_to(site)
@@ -52,7 +52,7 @@ def warn_if_unbounded(traced: TracedModel) -> None:
 
 
 class Upkeep:
-    """For the dictionaries of one model that are plain matrices."""
+    """The search for idle atoms, in those dictionaries of one model that are plain matrices."""
 
     def __init__(self, traced: TracedModel) -> None:
         self._target, sites = traced.target, dictionaries(traced)
@@ -60,14 +60,16 @@ class Upkeep:
         self._links = {name: dense[site] for name, site in sites.items() if site in dense}
 
     def no_usage(self) -> Values:
+        """A usage of 0 for every atom."""
         return {name: 0 * link.weight[:, 0] for name, link in self._links.items()}
 
     def used(self, usage: Values, codes: Values) -> Values:
-        """Add a batch's squared codes, if a guide gave any."""
+        """Add a batch's squared codes to `usage`, if a guide gave any."""
         guided = {name: codes[x.parent] for name, x in self._links.items() if x.parent in codes}
         return usage | {name: usage[name] + (x * x).sum(0) for name, x in guided.items()}
 
     def residuals(self, batch: Batch, guide: WeightedInference) -> Values:
+        """The part of each row that each dictionary leaves unexplained, and 0 where missing."""
         values = batch.visible | guide.inference.codes(batch, guide.weights).means
         layers = {n: batch.model.conditional(link.child, values) for n, link in self._links.items()}
         return {
@@ -89,7 +91,7 @@ class Upkeep:
 
 
 def seeds(is_idle: np.ndarray, residuals: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Unit rows, which for the idle atoms are what is left of the worst-explained data."""
+    """New atoms of length 1. Those for the idle atoms are the worst-explained rows' residuals."""
     worst = np.argsort(-np.linalg.norm(residuals, axis=-1))
     rows = residuals[worst[np.maximum(np.cumsum(is_idle) - 1, 0) % len(worst)]]
     noise = 0.01 * rows.std(-1, keepdims=True) + 1e-12  # so that no two are alike, and none is 0

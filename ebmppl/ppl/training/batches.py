@@ -27,7 +27,7 @@ _CHUNK_BYTES = 2**25
 
 @dataclass(frozen=True)
 class Batches:
-    """Every row once an epoch, in a fresh order, in chunks of batches that all have one shape."""
+    """The batches of a run: every row once an epoch, in a fresh order, in chunks of one shape."""
 
     source: Source
     size: int
@@ -44,7 +44,7 @@ class Batches:
         return max(1, min(_CHUNK_STEPS, self.per_epoch, _CHUNK_BYTES // batch_bytes))
 
     def epoch(self, first_step: int) -> Iterator[tuple[Any, Array, int]]:
-        """Yield this worker's rows, shaped (steps, share, ...), their weights, and the steps.
+        """Yield this process's rows, shaped (steps, share, ...), their weights, and the steps.
 
         The weights are 0 for rows that only pad out a batch.
         """
@@ -61,6 +61,8 @@ class Batches:
 
 @dataclass(frozen=True)
 class TrainingData:
+    """The training batches and the held-out rows of one run."""
+
     batches: Batches
     preprocess: Preprocess | None
     """The function that each batch goes through."""
@@ -81,6 +83,7 @@ def open_training_data(
     options: FitOptions,
     processes: ProcessGroup,
 ) -> TrainingData:
+    """Open the data and any held-out rows, with their columns in the model's order."""
     host, preprocess = reader.host, options.preprocess
 
     def arranged(source: Source, preprocess: Preprocess | None) -> tuple[Source, dict[str, Names]]:
@@ -102,6 +105,7 @@ def open_training_data(
 
 
 def preprocessed(key: Key, rows: Any, preprocess: Preprocess | None) -> Dataset:
+    """Apply `preprocess`, if there is one, and check that it keeps the number of rows."""
     if preprocess is None:
         return Dataset(rows)
     result = Dataset.of(

@@ -21,7 +21,10 @@ from ebmppl.ppl.tracing.trace import ModelTrace
 
 
 class Offsets(NamedTuple):
-    """The declared bias is the optimizer's value + shift − (W · mean) in the bias's units."""
+    """The layers' means about which updates are centered, and the shift of each bias.
+
+    The declared bias is the optimizer's value + shift − (W · mean), in the bias's units.
+    """
 
     means: Values
     shifts: Params
@@ -49,13 +52,14 @@ class CenteringTerm(NamedTuple):
     weight: Array
     pattern: Operator | None
     weight_param: str | None
-    """The param that is this weight, where nothing else is needed to find the pull."""
+    """The param that is this weight, where nothing else is needed to find the mean field."""
     bias_gain: Array | float
 
 
 def centering_terms(
     trace: ModelTrace, biases: dict[str, str], layers: Collection[str]
 ) -> list[CenteringTerm]:
+    """A term for each end of a bilinear coupling whose layer has one of the `biases`."""
     terms, same = [], trace.host.same_array
     for left, weight, right, pattern in trace.couplings.values():
         if (left.statistic, right.statistic) != VALUES:
@@ -78,7 +82,7 @@ def centering_terms(
 
 
 def mean_fields(terms: list[CenteringTerm], params: Params, means: Values) -> Params:
-    """W · mean for each bias param, in that param's units and shape."""
+    """The mean field W · mean for each bias param, in that param's units and shape."""
     fields: dict[str, Array] = {}
     for term in terms:
         mean = means[term.other]

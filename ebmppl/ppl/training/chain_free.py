@@ -22,11 +22,11 @@ _LANDMARKS = np.array([-1e6, 0, 1e-6, 1e6])
 
 
 class PseudoLikelihood(BoundObjective):
-    """−Σᵢ log p(vᵢ | the rest of the row), over the discrete visible units (Besag 1975).
+    """The negative log pseudo-likelihood, −Σᵢ log p(vᵢ | the rest of the row) (Besag 1975).
 
-    It is consistent, but blind to the relative weight of modes that no single flip joins. Under
-    couplings, a flip only shifts the hidden fields by a row of the weight, so the model is
-    evaluated once. Any other term is evaluated at each flip.
+    The sum is over the discrete visible units. It is consistent, but blind to the relative weight
+    of modes that no single flip joins. Under couplings, a flip only shifts the hidden fields by a
+    row of the weight, so the model is evaluated once. Any other term is evaluated at each flip.
 
     Args:
         num_units: how many units of each row, chosen at random, stand for all. By default all are
@@ -38,9 +38,10 @@ class PseudoLikelihood(BoundObjective):
 
 
 class RatioMatching(BoundObjective):
-    """Σᵢ p(vᵢ flipped | the rest of the row)², over the discrete visible units (Hyvärinen 2007).
+    """Ratio matching, with the loss Σᵢ p(vᵢ flipped | the rest of the row)² (Hyvärinen 2007).
 
-    It is `PseudoLikelihood` with a squared error for the logarithm, so outliers weigh less.
+    The sum is over the discrete visible units. It is `PseudoLikelihood` with a squared error for
+    the logarithm, so outliers weigh less.
 
     Args:
         num_units: as for `PseudoLikelihood`.
@@ -51,10 +52,11 @@ class RatioMatching(BoundObjective):
 
 
 class ScoreMatching(BoundObjective):
-    """½ |∇ log p(v)|² + Δ log p(v), for real-valued visible units (Hyvärinen 2005).
+    """Score matching, with the loss ½ |∇ log p(v)|² + Δ log p(v) (Hyvärinen 2005).
 
-    It is consistent only if the free energy is smooth. The kinks of ReLU or |v| hold curvature that
-    no derivative shows, so for those use `DenoisingScoreMatching`.
+    It is for real-valued visible units, and is consistent only if the free energy is smooth. The
+    kinks of ReLU or |v| hold curvature that no derivative shows, so for those use
+    `DenoisingScoreMatching`.
 
     Args:
         num_probes: the number of random directions that estimate the Laplacian. By default it is
@@ -66,9 +68,10 @@ class ScoreMatching(BoundObjective):
 
 
 class DenoisingScoreMatching(BoundObjective):
-    """½ |σ ∇ log p(v + σε) + ε|², for Normal noise ε and real-valued units (Vincent 2011).
+    """Denoising score matching, with the loss ½ |σ ∇ log p(v + σε) + ε|² (Vincent 2011).
 
-    It learns the distribution of the data convolved with that noise.
+    It is for real-valued visible units, and ε is standard Normal noise. It learns the distribution
+    of the data convolved with the noise σε.
 
     Args:
         noise_scale: σ, in the data's own units.
@@ -100,11 +103,13 @@ class NoiseContrastive(BoundObjective):
 
 @dataclass(frozen=True, eq=False)
 class _HostNoise:
+    """One of the host's distributions, adapted as the noise of `NoiseContrastive`."""
+
     host: Host
     distribution: Any
     trial_draws: np.ndarray
     reaches: np.ndarray
-    """Whether its support holds each of `_LANDMARKS`."""
+    """Whether the noise's support holds each of `_LANDMARKS`."""
     layer: Any = None
 
     @classmethod
@@ -119,6 +124,7 @@ class _HostNoise:
         return cls(host, distribution, host.ops.to_numpy(draws), reaches)
 
     def over(self, batch: Batch) -> _HostNoise:
+        """This noise for the batch's visible layer, refused unless shape and support match."""
         layer: Layer = batch.model[next(iter(batch.visible))]
         if len(batch.visible) > 1 or self.trial_draws.shape[1:] != layer.shape:
             raise ValueError(

@@ -17,13 +17,16 @@ from ebmppl.ppl.language.saving import CHECKPOINT
 from ebmppl.ppl.training.run import Run
 
 _MAX_SHARE = 0.05
-"""Of the time, for writing. Short epochs are skipped to keep to it."""
+"""The largest share of the time that goes to writing. Short epochs are skipped to keep to it."""
 _MAX_SECONDS = 300
-"""Between two writes, within a long epoch."""
+"""The longest time between two writes, within a long epoch."""
 
 
 class Checkpoints:
-    """Reads the folder at once. Nothing is written unless what is there belongs to this run."""
+    """The checkpoint folder of a run, which is read at once.
+
+    Nothing is written unless what is there belongs to this run.
+    """
 
     def __init__(self, host: Host, folder: str | os.PathLike[str], processes: ProcessGroup) -> None:
         self._host, self._processes, self._file = (
@@ -42,7 +45,7 @@ class Checkpoints:
         self._written_at, self._cost = time.perf_counter(), 0.0
 
     def first_key(self, key: Key) -> Key:
-        """That of the run's first start, so that all that `fit` settles beforehand is the same."""
+        """The key of the run's first start, so that `fit` prepares the run the same way again."""
         if self._found is not None:
             key = self._host.ops.restored(key, self._found["first_key"])
         self._first_key = self._host.ops.saved(key)
@@ -51,9 +54,11 @@ class Checkpoints:
     def resume(
         self, run: Run, settings: dict[str, Any], columns: dict[str, Names], is_steady: bool
     ) -> None:
-        """`settings` are those that a run can't change midway.
+        """Restore `run` from the checkpoint if there is one, and refuse one from another run.
 
-        Unless the data are steady, the rows that are scored differ from one start to the next.
+        `settings` are those that a run can't change midway. The stored score is compared only if
+        the data are steady, since otherwise the rows that are scored differ from one start to the
+        next.
         """
         settings = {
             "host": self._host.name,
@@ -75,10 +80,12 @@ class Checkpoints:
             stale.unlink(missing_ok=True)
 
     def is_due(self, is_between_epochs: bool) -> bool:
+        """Whether enough time has passed since the last write for another."""
         wait = self._cost / _MAX_SHARE if is_between_epochs else _MAX_SECONDS
         return time.perf_counter() - self._written_at >= wait
 
     def write(self, run: Run) -> None:
+        """Write the run's progress, and only warn if that fails. Every process must call this."""
         started = time.perf_counter()
         content = {"params": run.params, "score": run.score(run.params), "run": run.saved()}
         content |= {"settings": self._settings, "columns": self._settings["columns"]}
@@ -94,7 +101,7 @@ class Checkpoints:
         self._written_at = time.perf_counter()
 
     def _compare(self, settings: dict[str, Any]) -> None:
-        """A setting that the file lacks is newer than it, and is passed over."""
+        """Refuse a checkpoint with other settings. One that it lacks is newer, and passed over."""
         stored = {} if self._found is None else self._found["settings"]
         for name, value in settings.items():
             if stored.get(name, value) != value:

@@ -16,6 +16,8 @@ from ebmppl.ppl.training.objectives import BoundObjective
 
 
 class _Contrastive(BoundObjective):
+    """An objective whose negative phase comes from the chains of a kernel."""
+
     core: Contrastive
 
     def _inner(self, kernel: BoundKernel) -> Kernel:
@@ -34,6 +36,7 @@ class _Contrastive(BoundObjective):
 
 
 def _has_own_params(traced: TracedModel) -> bool:
+    """Whether a model is only indicator units and couplings, each bias and weight its own param."""
     trace, target = traced.trace, traced.target
     free = {n: x for n, x in trace.params.items() if x.constraint is None and not x.is_frozen}
     weights = {
@@ -53,7 +56,7 @@ def _has_own_params(traced: TracedModel) -> bool:
 class ContrastiveDivergence(_Contrastive):
     """CD-k (Hinton 2002): the gradient of F(v) − F(vₖ), where vₖ is k steps from the row v.
 
-    It is biased for a small k, and it is the rule that suits covariates. Under `SVI`, the loss
+    It is biased for a small k, and it is the objective that suits covariates. Under `SVI`, the loss
     reports the negative pseudo-log-likelihood of the batch.
 
     Args:
@@ -79,8 +82,8 @@ class ContrastiveDivergence(_Contrastive):
     ) -> None:
         settings = self._inner(kernel), check_count("num_steps", num_steps)
         extras = Adjustments(enhanced_gradient, sparsity_target, sparsity_weight, weight_decay)
-        rule = contrastive_divergence.ContrastiveDivergence(*settings, adjustments=extras)
-        super().__init__(rule, kernel)
+        core = contrastive_divergence.ContrastiveDivergence(*settings, adjustments=extras)
+        super().__init__(core, kernel)
 
 
 class PersistentCD(_Contrastive):
@@ -110,8 +113,8 @@ class PersistentCD(_Contrastive):
     ) -> None:
         counts = check_count("num_chains", num_chains), check_count("num_steps", num_steps)
         extras = Adjustments(enhanced_gradient, sparsity_target, sparsity_weight, weight_decay)
-        rule = persistent_cd.PersistentCD(self._inner(kernel), *counts, adjustments=extras)
-        super().__init__(rule, kernel)
+        core = persistent_cd.PersistentCD(self._inner(kernel), *counts, adjustments=extras)
+        super().__init__(core, kernel)
 
 
 class FastPersistentCD(_Contrastive):
@@ -146,7 +149,7 @@ class FastPersistentCD(_Contrastive):
         step_size = None if step_size is None else check_positive("step_size", step_size)
         fast = step_size, check_fraction("decay", decay)
         extras = Adjustments(enhanced_gradient, sparsity_target, sparsity_weight, weight_decay)
-        rule = fast_persistent_cd.FastPersistentCD(
+        core = fast_persistent_cd.FastPersistentCD(
             self._inner(kernel), *counts, *fast, adjustments=extras
         )
-        super().__init__(rule, kernel)
+        super().__init__(core, kernel)

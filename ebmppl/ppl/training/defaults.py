@@ -28,20 +28,26 @@ _EXACT_BUDGET = 2**18
 """The default objective is exact if log Z takes no more unit evaluations than this."""
 
 _MAX_LINKED_BITS = 8
-"""Each state of competing units costs a pass over their children."""
+"""The most bits summed under links, where each state costs a pass over the children."""
 
 _MAX_SPREAD = 100
 
 _EPSILON, _DEEP_EPSILON, _DEEP_GAIN = 1e-8, 3e-3, 0.2
-"""For weights between hidden units. Adam's full steps would grow one strong direction in them, from
-a tiny gradient or from a jolt, and mean field then sticks along it whatever the data."""
+"""Adam's usual ε, and its ε and share of a step where weights join hidden units.
+
+Full steps would grow one strong direction in those weights, from a tiny gradient or from a jolt,
+and mean field then sticks along it whatever the data.
+"""
 
 _PLAIN_RATE, _SWAMPING_EPSILON = 0.1, 1e6
-"""With this ε, and steps as many times larger, Adam is plain gradient descent."""
+"""The step size for plain gradient descent, and an ε that turns Adam into it.
+
+The steps must then be as many times larger as that ε.
+"""
 
 
 def default_guide(model: Model, start: Start, objective: Objective | None) -> BoundGuide | None:
-    """None where the hidden layers can be summed out."""
+    """Choose a guide, or None where the hidden layers can be summed out."""
     traced, batch = start.traced, start.traced.batch
     posterior = (batch.whole if batch.log_z is None else batch).posterior
     host, is_belief_net = traced.trace.host, not all(x.is_normal for x in posterior.links)
@@ -61,7 +67,7 @@ def default_guide(model: Model, start: Start, objective: Objective | None) -> Bo
 
 
 def default_objective(start: Start, batch_size: int, has_guide: bool) -> Objective:
-    """The exact log Z where it is cheap; otherwise PCD, or CD if rows differ."""
+    """Choose the exact likelihood where log Z is cheap; otherwise PCD, or CD if rows differ."""
     batch = start.traced.batch
     if not start.learned:
         return GuideOnly()
@@ -80,7 +86,7 @@ def default_objective(start: Start, batch_size: int, has_guide: bool) -> Objecti
 
 
 def default_learning_rate(num_units: int, num_steps: int) -> float:
-    """Fitted to held-out likelihoods of RBMs with 100 to 1,300 units.
+    """Adam's first step size, fitted to held-out likelihoods of RBMs with 100 to 1,300 units.
 
     Adam moves every weight by about the same amount, so a larger model's fields move faster.
     """
@@ -90,12 +96,12 @@ def default_learning_rate(num_units: int, num_steps: int) -> float:
 def default_optimizer(
     objective: Objective, start: Start, has_guide: bool, learning_rate: float | None, num_steps: int
 ) -> tuple[Optimizer, dict[str, float]]:
-    """Adam, and for some params the share of its steps that they are to take."""
+    """Build Adam, and give for some params the share of its steps that they are to take."""
     batch, trace = start.traced.batch, start.traced.trace
     _warn_if_unscaled(batch)
 
     def rate(names: Iterable[str]) -> float:
-        """A network, in the model or the guide, has units too."""
+        """The learning rate for these params. A network, in model or guide, has units too."""
         sides = [
             side for name in names for x in tree_leaves(start.params[name]) for side in x.shape
         ]
@@ -134,6 +140,7 @@ def _inner_weights(start: Start) -> list[str]:
 
 
 def _warn_if_unscaled(batch: Batch) -> None:
+    """Warn of data for a `LinearNormal` site whose standard deviation is far from 1."""
     for link in batch.model.links:
         if link.is_normal and link.child in batch.visible:
             spread = float(batch.model.ops.to_numpy(batch.visible[link.child]).var(0).mean() ** 0.5)

@@ -83,10 +83,10 @@ def fit(
         checkpoint: a folder in which to keep the run's progress. If it holds some, the run goes on
             from there, exactly as if it had never stopped.
         center: whether to center the updates of layers whose bias is itself a param.
-        patience: stop once the most telling figure on `valid` has not risen for this many epochs,
+        patience: stop once the most telling metric on `valid` has not risen for this many epochs,
             and return the params of the best epoch.
-        tracking: with `valid`, the sweeps of 100 runs that go to tracking log Z, for each update.
-            At 0 it is not tracked.
+        tracking: with `valid`, the effort that goes to tracking log Z, as the number of sweeps of
+            100 AIS runs for each update of the params. At 0 it is not tracked.
         num_snapshots: how many copies of the params to keep, most of them from early in the run.
         callback: called as `callback(epoch, result)` after each epoch, counting from 1.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.

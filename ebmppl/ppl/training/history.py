@@ -1,4 +1,4 @@
-"""The figures that `fit` reports after each epoch."""
+"""The metrics that `fit` reports after each epoch."""
 
 from __future__ import annotations
 
@@ -28,17 +28,22 @@ from ebmppl.ppl.training.plan import TrainingPlan
 _WATCHED_CHAINS = 100
 _MAX_ERROR = 1.0
 _MIN_SPREAD = 0.01
-"""A unit is dead if its mean has a smaller standard deviation over the rows."""
+"""The standard deviation of a unit's mean over the rows, below which the unit is dead."""
 
 _PSEUDO_BUDGETS = 2**17, 2**22
-"""Unit evaluations for the pseudo-likelihood of a block of rows. Between these bounds it follows
-the size of an epoch, so that watching a small data set costs less than training on it."""
+"""The least and the most unit evaluations for the pseudo-likelihood of a block of rows.
+
+Between these bounds the budget follows the size of an epoch, so that watching a small data set
+costs less than training on it.
+"""
 _EXACT_BUDGET = 2**23
-"""The exact likelihood is reported too if it costs no more unit evaluations than this."""
+"""The most unit evaluations that the exact likelihood may cost, for it to be reported too."""
 
 
 class History:
-    """Scores the same rows, at the same units, after every epoch, so that the curves are smooth.
+    """The metrics of a run, epoch by epoch.
+
+    It scores the same rows, at the same units, after every epoch, so that the curves are smooth.
 
     Args:
         read: gives the model and the guide for some parameters and rows.
@@ -82,22 +87,22 @@ class History:
 
     @property
     def headline(self) -> str:
-        """The name of the most telling figure on the training rows."""
+        """The name of the most telling metric on the training rows."""
         return self._names[0]
 
     @property
     def best_metric(self) -> str:
-        """The same, counting one that rests on a tracked log Z."""
+        """The name of the most telling metric, counting one that rests on a tracked log Z."""
         return self.headline if self._tracker is None else self._tracked
 
     @property
     def latest(self) -> dict[str, str]:
-        """That figure, for a progress bar."""
+        """The latest values of `best_metric`, as text for a progress bar."""
         names = self.best_metric, f"valid_{self.best_metric}"
         return {name: f"{self.metrics[name][-1]:.2f}" for name in names if name in self.metrics}
 
     def score(self, params: Params) -> dict[str, float]:
-        """Mean nats per row, and a deep model's numbers of dead units."""
+        """The metrics of `params` in mean nats per row, and a deep model's counts of dead units."""
         scores: dict[str, float] = defaultdict(float)
         for prefix, dataset in self._datasets.items():
             for first_row, block in dataset.blocks():
@@ -111,7 +116,7 @@ class History:
         return scores
 
     def tracked(self, params: Params, scores: dict[str, float]) -> dict[str, float]:
-        """`scores`, with the figures that need log Z. It must be called once for each epoch."""
+        """Add the metrics that need a tracked log Z to `scores`. Call it once for each epoch."""
         if (tracker := self._tracker) is None:
             return scores
         core, scores = self._core(params), dict(scores)
@@ -124,10 +129,10 @@ class History:
     def warn_of_lost_track(self) -> None:
         if self._tracker is None:
             return
-        stderr, loss = self.metrics["log_partition_stderr"][-1], self._tracker.largest_loss
-        if not max(stderr, loss) <= _MAX_ERROR:
+        stderr, error = self.metrics["log_partition_stderr"][-1], self._tracker.largest_loss
+        if not max(stderr, error) <= _MAX_ERROR:
             warn(
-                f"The tracked log Z has been off by {max(stderr, loss):.1f} nats or so, as it is "
+                f"The tracked log Z has been off by {max(stderr, error):.1f} nats or so, as it is "
                 f"when a model has separate modes. So {self._tracked} in the history is rough, and "
                 "probably too high. Raise tracking, or score the result with ebm.log_likelihood."
             )
@@ -151,12 +156,14 @@ class History:
                 )
 
     def watch(self, step: int, chains: Any) -> None:
+        """Show the persistent chains to the check on their mixing, if that is due."""
         if self._chain_watch is not None and self._chain_watch.is_due(step):
             values = chains.values
             units = [self._ops.to_numpy(values[name][:_WATCHED_CHAINS]) for name in self._visible]
             self._chain_watch.look(step, np.concatenate(units, axis=-1))
 
     def add(self, scores: dict[str, float]) -> None:
+        """Append an epoch's scores, with the time so far and any chains' autocorrelation."""
         if self._chain_watch is not None:
             scores = {**scores, "chain_autocorrelation": self._chain_watch.autocorrelation}
         for name, value in {**scores, "seconds": time.perf_counter() - self._started}.items():
@@ -182,7 +189,7 @@ class History:
         return {name: np.array(values) for name, values in self.metrics.items()}
 
     def _moments(self, params: Params, names: Iterable[str]) -> dict[str, Moments]:
-        """Over the training rows: of visible units' values, and of hidden units' means."""
+        """The moments over the training rows of visible units' values and hidden units' means."""
         means = self._means(params, self._datasets[""].arrays)
         return {name: Moments.of(self._ops.to_numpy(means[name])) for name in names}
 

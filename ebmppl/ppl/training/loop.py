@@ -1,4 +1,4 @@
-"""Take a training run to its end, with a progress bar, checkpoints, and an ear for Ctrl-C."""
+"""Take a training run to its end, with a progress bar, checkpoints and a clean stop on Ctrl-C."""
 
 from __future__ import annotations
 

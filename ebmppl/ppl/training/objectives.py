@@ -22,11 +22,11 @@ from ebmppl.ppl.tracing.dataset_reader import check_has_visible
 
 _USAGE = "Write SVI(model, objective.guide(), optimizer, objective)."
 _MONITOR_BUDGET = 2**16
-"""Unit evaluations spent on the figure that each step of the stock `SVI` reports."""
+"""The unit evaluations spent on the metric that each step of the stock `SVI` reports."""
 
 
 class BoundObjective(ShownAsCalled, Hosted):
-    """A learning rule as a caller meets it, for `fit` and for the host's `SVI`.
+    """An objective as a caller meets it, for `fit` and for the host's `SVI`.
 
     A subclass checks its arguments and builds its core. `fit` and each host's adapter use only the
     names here that have no underscore.
@@ -40,7 +40,10 @@ class BoundObjective(ShownAsCalled, Hosted):
         self.core, self.kernel = core, kernel
 
     def check(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
-        """Refuse what can't be trained so. Returns the positive phase."""
+        """Refuse a model or guide that this objective can't train.
+
+        Returns the inference for the positive phase.
+        """
         check_has_visible(traced)
         inference = self.core.unguided if guide is None else guide.core
         batch = traced.batch
@@ -53,6 +56,7 @@ class BoundObjective(ShownAsCalled, Hosted):
         return inference
 
     def check_for_svi(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
+        """Run `check`, and the checks on the data and the target that `fit` makes by itself."""
         check_data(traced.trace)
         inference = self.check(traced, guide)
         check_target(traced.target)
@@ -61,7 +65,10 @@ class BoundObjective(ShownAsCalled, Hosted):
     def svi_loss(
         self, key: Key, traced: TracedModel, guide: WeightedInference, state: Any
     ) -> tuple[Array, Any]:
-        """A loss summed over rows as an ELBO is, with the value of `svi_metric`; the new state."""
+        """The loss for one step of `SVI`, summed over rows as an ELBO is, and the new state.
+
+        Its gradient is the objective's, and its value is that of `svi_metric`.
+        """
         key, metric_key = self.host.ops.split(key)
         with self.host.ops.precisely():
             per_row, state, _ = self.core.step(key, traced.batch, guide, state)
@@ -71,7 +78,7 @@ class BoundObjective(ShownAsCalled, Hosted):
         return loss - detached(loss) + self.svi_metric(metric_key, traced, guide), state
 
     def svi_metric(self, key: Key, traced: TracedModel, guide: WeightedInference) -> Array:
-        """What `SVI` reports. It needs no chains, and moves none."""
+        """The value that `SVI` reports as its loss. It needs no chains, and moves none."""
         batch, guide = detached((traced.batch, guide))
         if self.core.has_meaningful_loss:
             per_row = self.core.step(key, batch, guide, None).loss
@@ -86,7 +93,10 @@ class BoundObjective(ShownAsCalled, Hosted):
         return guide
 
     def _inside_foreign_guide(self, guide: Model, call: Call) -> BoundGuide | None:
-        """For a guide that didn't come from `self.guide()`. It is refused if that would matter."""
+        """The ebmppl guide, if any, to use for one that didn't come from `self.guide()`.
+
+        Such a guide is refused if chains would be lost, or its draws ignored.
+        """
         if self.core.is_persistent:
             self._refuse_lost_chains()
         if isinstance(guide, BoundGuide):
@@ -151,6 +161,7 @@ class WakeSleep(BoundObjective):
 
 
 def check_objective(host: Host, objective: Any) -> None:
+    """Refuse anything but one of this host's objectives."""
     if isinstance(objective, type) and issubclass(objective, BoundObjective):
         raise TypeError(f"objective is a class. Build one: ebm.{objective.__name__}(...).")
     if not isinstance(objective, BoundObjective) or objective.host.name != host.name:

@@ -15,7 +15,7 @@ from ebmppl.ppl.training.result import FitResult
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions:
-    """Each field is the argument of `fit` with that name."""
+    """The options of `fit`. Each field is the argument with that name."""
 
     guide: BoundGuide | None
     objective: BoundObjective | None
@@ -34,7 +34,7 @@ class FitOptions:
     callback: Callable[[int, FitResult], object] | None
 
     def checked(self, host: Host) -> FitOptions:
-        """The same options with plain integers for counts. It raises if any is unfit."""
+        """Check the options, and return them with plain integers for the counts."""
         options = replace(
             self,
             num_epochs=check_count("num_epochs", self.num_epochs),

@@ -22,6 +22,8 @@ from ebmppl.ppl.training.preparation import Start
 
 @dataclass(frozen=True)
 class TrainingPlan:
+    """The guide, the objective and the optimizer of a run, with its start and its length."""
+
     start: Start
     """Where training starts, with the guide's weights among its params."""
     guide: BoundGuide | None
@@ -63,7 +65,10 @@ def make_plan(
 
 
 def run_settings(plan: TrainingPlan, data: TrainingData, options: FitOptions) -> dict[str, Any]:
-    """What identifies a run, and so can't change midway. Checkpoints hold these by their names."""
+    """The settings that identify a run, and so can't change midway.
+
+    Checkpoints hold these by their names.
+    """
     start, valid = plan.start, data.valid
     # All of Pyro's optimizers are of one class, around one of torch's.
     kind = getattr(options.optimizer, "pt_optim_constructor", type(options.optimizer)).__name__

@@ -1,4 +1,4 @@
-"""What `fit` settles before its first step: sound data and starting values."""
+"""The work of `fit` before its first step: checking the data and finding starting values."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ from ebmppl.ppl.training.batches import TrainingData, preprocessed
 from ebmppl.ppl.training.centering import bias_params
 
 PROBE_ROWS = 500
-"""The training rows on which the figures and the hidden layers' means are taken."""
+"""The number of training rows on which the metrics and the hidden layers' means are taken."""
 
 
 @dataclass(frozen=True)
 class Start:
+    """The params from which training starts, and what was found out about the model and data."""
+
     params: Params
     probe: Dataset
     """A random sample of the rows, preprocessed."""

@@ -13,23 +13,35 @@ from ebmppl.ppl.host.protocol import Model, Params
 
 @dataclass(frozen=True, eq=False)
 class FitResult:
-    """What `fit` learned.
+    """The result of `fit`: the learned params, the model that has them, and the training curves.
+
+    `history` always has "seconds", the time since training began. Which metrics it has depends on
+    the model. Each is in nats per row on up to 500 training rows, and higher is better. With
+    `valid`, each is also taken on the held-out rows, under its name with "valid_" in front.
+
+    - "log_likelihood": if that is cheap to compute exactly.
+    - "pseudo_log_likelihood": for an undirected model that is trained without a guide, unless
+      missing values are summed out.
+    - "elbo": the bound that a guide gives in place of the log-likelihood. A point guide gives
+      "log_joint" at its codes instead.
+    - "reconstruction": the log-probability of each visible unit, given the codes and the rest of
+      its row. It stands in where log Z is unknown, and there is a guide or missing values are
+      summed out. If a visible site is not conjugate, "log_mass" does, which lacks the term −log Z.
+
+    Some runs add further entries:
+
+    - "log_partition" and "log_partition_stderr": with `valid`, a log Z that isn't cheap is tracked
+      through training. It then gives "log_likelihood", or the guide's metric, for such a model too.
+    - "chain_autocorrelation": with persistent chains. It is near 0 while they mix, near 1 once they
+      are stuck, and NaN for the first 200 updates.
+    - "dead_units_" followed by a site's name: where hidden layers are coupled to each other, the
+      number of that site's units whose means hardly vary over the rows.
 
     Attributes:
         params: the host's arrays, by param name. Frozen ones and the guide's are there too.
-        history: an array with an entry for each epoch, under "seconds" and under the figures that
-            suit the model, in nats per row on up to 500 training rows; with `valid`, each also has
-            a "valid_" twin. They are "log_likelihood" if that is cheap to compute exactly, and
-            "pseudo_log_likelihood" for an undirected model. With a guide, they are "elbo", or
-            "log_joint" at a point guide's codes. If log Z is unknown, a guide or gaps that are
-            summed out give "reconstruction", or else "log_mass", which lacks log Z. With
-            persistent chains, "chain_autocorrelation" is near 0 while they mix, and near 1 once
-            they are stuck; it is NaN for the first 200 updates. Where hidden layers are coupled,
-            "dead_units_" and a site's name counts its units whose means hardly vary over the rows.
-            With `valid`, a log Z that isn't cheap is tracked: "log_partition" and its
-            "log_partition_stderr" then give "log_likelihood", or a guide's figure, here too.
+        history: an array with an entry for each epoch, under each of the names above that applies.
         model: the model, with `params` bound.
-        guide: likewise; None if the hidden layers were summed out.
+        guide: the guide, with `params` bound; None if the hidden layers were summed out.
         snapshots: up to `num_snapshots` dicts like `params`, from the start of the run on. They are
             a `path` for `log_likelihood`, `log_partition` and `ParallelTempering`.
     """

@@ -27,14 +27,16 @@ from ebmppl.ppl.training.steps import Training
 
 _STEPS_TO_MOVE, _STEPS_TO_COME_ALIVE = 50, 1000
 _RESEEDING_SHARE = 0.7
-"""Later in a run, a new atom would have too little time to learn."""
+"""The share of a run in which idle atoms are replaced. Later, they'd have no time to learn."""
 
 _RUNAWAY = 100
-"""A loss has diverged at this many times the number of units plus its own first size."""
+"""The multiple of the number of units plus its own first size at which a loss has diverged."""
 
 
 @dataclass(eq=False)
 class _Diverged(Exception):
+    """The signal that a run has diverged, with the last params that were sound."""
+
     step: int
     finding: str
     good_step: int
@@ -42,14 +44,17 @@ class _Diverged(Exception):
 
 
 class _DivergenceGuard:
-    """Notices a loss that has run away, and holds the last parameters that gave a sound one."""
+    """A guard that notices a runaway loss, and holds the last params that gave a sound one."""
 
     def __init__(self, params: Params, scale: float, is_in_nats: bool) -> None:
         self.scale, self.good = scale, (0, params)
         self._is_in_nats = is_in_nats
 
     def check(self, step: int, params: Params, is_proper: bool, losses: np.ndarray) -> None:
-        """`losses` starts with that of `params`, which are `step` updates old."""
+        """Raise `_Diverged` if the model is improper, or any of the losses has run away.
+
+        `losses` starts with that of `params`, which are `step` updates old.
+        """
         if not is_proper:
             raise _Diverged(step, "the model can no longer be normalized", *self.good)
         if step == 0:
@@ -118,6 +123,7 @@ class Run:
         return self.step >= self.num_steps or self._archive.is_out_of_patience
 
     def score(self, params: Params) -> float:
+        """The headline metric of `params` on the training rows, the same in every process."""
         return self.processes.agreed(self.history.score(params)[self.history.headline])
 
     def stages(self) -> Iterator[bool]:
@@ -184,7 +190,7 @@ class Run:
         )
 
     def saved(self) -> dict[str, Any]:
-        """All but `params`."""
+        """Everything that a checkpoint needs of the run, except `params`."""
         return {
             "step": self.step,
             "order": self._order,
@@ -200,6 +206,7 @@ class Run:
         }
 
     def restore(self, params: Params, saved: dict[str, Any]) -> None:
+        """Go on from `params` and what `saved` returned."""
         self.step, self.params = saved["step"], params
         self._order = self._batches.rng.bit_generator.state = saved["order"]
         self.history.restore(params, saved["history"])
@@ -209,6 +216,7 @@ class Run:
         self._state = self._training.restored(self._state, saved["state"])
 
     def _take(self, rows: Any, weights: Array, count: int) -> None:
+        """Take a chunk of `count` steps, and check their losses."""
         state, losses = self._training.run(self._state, rows, weights, count)
         self._check(self._ops.to_numpy(losses)[:count])
         self._state, self.params, self._is_proper = self._training.review(state)
@@ -230,6 +238,7 @@ class Run:
 
 
 def _tracker(key: Key, plan: TrainingPlan, options: FitOptions) -> Tracker | None:
+    """A tracker of log Z, if there are held-out rows and the options ask for one."""
     if options.valid is None or not (options.tracking and plan.start.learned):
         return None
     cost = plan.objective.sweep_cost(plan.start.traced.batch)
@@ -238,7 +247,7 @@ def _tracker(key: Key, plan: TrainingPlan, options: FitOptions) -> Tracker | Non
 
 def _warn_if_unmoved(start: Start, params: Params) -> None:
     def is_unmoved(name: str) -> bool:
-        """A lone number may be an energy's constant, which nothing could move."""
+        """Whether a param is as it started. A lone number, perhaps a mere constant, is excused."""
         old, new = (list(map(to_numpy, tree_leaves(x[name]))) for x in (start.params, params))
         return sum(x.size for x in old) > 1 and all(map(np.array_equal, old, new))
 

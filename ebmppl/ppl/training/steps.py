@@ -23,6 +23,8 @@ from ebmppl.ppl.training.plan import TrainingPlan
 
 
 class TrainingState(NamedTuple):
+    """Everything that one training step hands to the next."""
+
     key: Key
     optimizer: Any
     chains: Any
@@ -32,10 +34,10 @@ class TrainingState(NamedTuple):
 
 
 class Training:
-    """One model, guide, objective and optimizer. Its steps are compiled once.
+    """The steps for one model, guide, objective and optimizer, which are compiled once.
 
-    The optimizer holds each param in `gains` divided by that figure, which scales its steps. Each
-    worker of the team has its own key, chains and usage, and they share the rest.
+    The optimizer holds each param in `gains` divided by its gain, which scales its steps. Each
+    process has its own key, chains and usage, and they share the rest.
     """
 
     def __init__(self, reader: ModelReader, plan: TrainingPlan, data: TrainingData) -> None:
@@ -94,9 +96,11 @@ class Training:
         return self._ops.placed(TrainingState(optimizer=optimizer, **parts))
 
     def read(self, params: Params, rows: Any) -> tuple[Batch, WeightedInference]:
-        return self._declare(params, rows).batch, self._guided(params)
+        """The batch for these rows and the guide's inference, both at `params`."""
+        return self._traced(params, rows).batch, self._guided(params)
 
     def check_missing(self, params: Params) -> None:
+        """Warn if training drew the missing values by chains that seem too short."""
         if self.start.traced.batch.known:
             batch, guide = self.read(params, self.start.probe.arrays)
             if missing_values.are_drawn(batch, self.objective, guide.inference):
@@ -128,7 +132,7 @@ class Training:
     def _review(self, state: TrainingState) -> tuple[Offsets, Params, Array | bool]:
         held, old = self._whole(self.optimizer.params(state.optimizer)), state.offsets
         params = self._declared(held, old)
-        batch = self._declare(params, self.start.probe.arrays).batch
+        batch = self._traced(params, self.start.probe.arrays).batch
         means = {**old.means, **self._hidden_means(batch, params)}
         before, after = (self._mean_fields(held, x) for x in (old.means, means))
         shifts = {name: old.shifts[name] - before[name] + after[name] for name in after}
@@ -159,19 +163,21 @@ class Training:
     def _loss(self, key: Key, held: Params, inputs: Any) -> tuple[Array, tuple[Any, Values]]:
         rows, weights, offsets, chains = inputs
         params = self._declared(self._whole(held), offsets)
-        traced, guide = self._declare(params, rows), self._guided(params)
+        traced, guide = self._traced(params, rows), self._guided(params)
         key, batch = self._for_objective(key, traced.batch, guide)
         per_row, chains, codes = self.objective.step(key, batch, guide, chains)
         # Every row weighs the same in both phases, whatever the size of its batch.
         return (weights * (per_row - traced.prior / self._num_rows)).mean(), (chains, codes)
 
     def _for_objective(self, key: Key, batch: Batch, guide: WeightedInference) -> tuple[Key, Batch]:
+        """A key and the batch, with its missing values drawn unless they are to be summed out."""
         if not missing_values.are_drawn(batch, self.objective, guide.inference):
             return key, batch
         key, missing_key = self._ops.split(key)
         return key, missing_values.completed(missing_key, batch)
 
     def _whole(self, held: Params) -> Params:
+        """The optimizer's params with their gains applied, together with the frozen ones."""
         return self._frozen | held | {name: gain * held[name] for name, gain in self._gains.items()}
 
     def _preprocessed(self, key: Key, rows: Any) -> Any:
@@ -185,7 +191,7 @@ class Training:
                 "Write it with jax.numpy and jax.random alone, or apply it to the data beforehand."
             ) from error
 
-    def _declare(self, params: Params, rows: Any) -> TracedModel:
+    def _traced(self, params: Params, rows: Any) -> TracedModel:
         with self._host.unvalidated():
             return self._reader.assemble(self._reader.record(as_call(rows), params))
 
