@@ -46,7 +46,7 @@ def main() -> None:
     imputers = SimpleImputer(), KNNImputer(), IterativeImputer(random_state=0)
     filled = {type(x).__name__: x.fit(train).transform(test) for x in imputers}
     filled["ebm.impute"] = ebm.impute(model, test).to_numpy()
-    print("| Imputer | Root mean squared error in the gaps |\n|---|---|")
+    print("| Imputer | Root mean squared error in the missing values |\n|---|---|")
     for name, values in filled.items():
         errors = (values - truth[420:].to_numpy())[test.isna()]
         print(f"| {name} | {np.sqrt((errors**2).mean()):.3f} |")

@@ -66,8 +66,8 @@ def test_two_workers_agree_with_each_other_and_with_one(ppl, tmp_path):
     assert first["ais"].value == pytest.approx(zoo.DEEP.table().log_mass, abs=Z * alone.stderr)
     assert first["raise"].interval[1] > zoo.DEEP.table().log_mass
     assert all(first[name].value == second[name].value for name in ("ais", "raise"))
-    assert "Workers 0 and 1 differ in their data" in first["shards"] == second["shards"]
-    assert "Workers 0 and 1 differ in their model" in first["models"] == second["models"]
+    assert "Processes 0 and 1 differ in their data" in first["shards"] == second["shards"]
+    assert "Processes 0 and 1 differ in their model" in first["models"] == second["models"]
     with pytest.raises(ValueError, match="has the workers 2, and this run has 1"):
         worker.persistent(ppl, seed=0, checkpoint=tmp_path / "run")
 

@@ -191,7 +191,7 @@ class Backend(Protocol):
 
     # Several processes.
 
-    def workers(self) -> tuple[int, int]:
+    def rank_and_size(self) -> tuple[int, int]:
         """This process's rank, and the number of processes. Raises if they haven't been joined."""
 
     def exchange(self, message: bytes) -> list[bytes]:

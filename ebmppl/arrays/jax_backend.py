@@ -22,7 +22,7 @@ from ebmppl.arrays.jax_devices import jit_together as jit_together
 from ebmppl.arrays.jax_devices import on_device as on_device
 from ebmppl.arrays.jax_devices import placed as placed
 from ebmppl.arrays.jax_devices import precisely as precisely
-from ebmppl.arrays.jax_devices import workers as workers
+from ebmppl.arrays.jax_devices import rank_and_size as rank_and_size
 from ebmppl.arrays.jax_devices import working_device as working_device
 from ebmppl.arrays.threefry import threefry
 from ebmppl.arrays.tree import on_array_tree

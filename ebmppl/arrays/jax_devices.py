@@ -71,7 +71,7 @@ def device_of(x: Any) -> Any:
     return next(iter(x.devices())) if is_bound and len(x.devices()) == 1 else None
 
 
-def workers() -> tuple[int, int]:
+def rank_and_size() -> tuple[int, int]:
     if not jax.distributed.is_initialized():
         raise ValueError(
             "distributed=True needs the processes to be joined. In each, call "

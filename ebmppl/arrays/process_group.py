@@ -33,7 +33,7 @@ class ProcessGroup:
     @classmethod
     def of(cls, ops: Backend, distributed: bool) -> ProcessGroup:
         """The group of all the joined processes if `distributed`, and else of this one alone."""
-        return cls(ops, *ops.workers()) if distributed else cls(ops)
+        return cls(ops, *ops.rank_and_size()) if distributed else cls(ops)
 
     @property
     def leads(self) -> bool:

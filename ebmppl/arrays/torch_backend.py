@@ -25,7 +25,7 @@ from ebmppl.arrays.torch_devices import jit_together as jit_together
 from ebmppl.arrays.torch_devices import on_device as on_device
 from ebmppl.arrays.torch_devices import placed as placed
 from ebmppl.arrays.torch_devices import precisely as precisely
-from ebmppl.arrays.torch_devices import workers as workers
+from ebmppl.arrays.torch_devices import rank_and_size as rank_and_size
 from ebmppl.arrays.torch_devices import working_device as working_device
 from ebmppl.arrays.torch_flips import flip_products as flip_products
 from ebmppl.arrays.tree import tree_leaves, tree_map

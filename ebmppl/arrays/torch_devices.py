@@ -86,7 +86,7 @@ def device_of(x: Any) -> Any:
     return x.device if torch.is_tensor(x) else None
 
 
-def workers() -> tuple[int, int]:
+def rank_and_size() -> tuple[int, int]:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         raise ValueError(
             "distributed=True needs the processes to be joined. Start them with torchrun, and in "

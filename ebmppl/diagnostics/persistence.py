@@ -10,7 +10,7 @@ from ebmppl.errors import warn
 
 _LAG = 100
 """The fewest updates between two looks at the chains."""
-_MIN_CHAINS = 16
+_MIN_CHAINS = _MIN_UNITS = 16
 _NUM_DIRECTIONS, _NUM_ITERATIONS = 3, 20
 _MAX_CORRELATION, _PATIENCE = 0.9, 5
 
@@ -61,7 +61,7 @@ def _slowest_correlation(before: np.ndarray, after: np.ndarray) -> float:
     It is 1 if nearly every chain is unchanged, in enough units to rule out chance. Otherwise it is
     NaN if the chains are too few.
     """
-    if (before == after).all(1).mean() > _MAX_CORRELATION and before.shape[1] >= _MIN_CHAINS:
+    if (before == after).all(1).mean() > _MAX_CORRELATION and before.shape[1] >= _MIN_UNITS:
         return 1.0
     if len(before) < _MIN_CHAINS:
         return np.nan

@@ -83,7 +83,7 @@ class NumPyroKernel(BoundKernel, MCMCKernel):
     def sample(self, state: MCMCState, model_args: Args, model_kwargs: Kwargs) -> MCMCState:
         reader = self.model_reader()
         with jax.ensure_compile_time_eval():  # so that a fixed matrix shows its zeros
-            traced = reader.assemble(reader.record((model_args, model_kwargs or {})))
+            traced = reader.assemble(reader.trace_call((model_args, model_kwargs or {})))
             traced = self.specialized(traced)
 
         def step_one(state: MCMCState) -> MCMCState:

@@ -40,7 +40,7 @@ class _Guide:
             return
         key, reader = HOST.next_key(), ModelReader(HOST, source.model_fn, has_data=True)
         with HOST.hidden():
-            traced = reader.assemble(reader.record((args, kwargs), seed=key))
+            traced = reader.assemble(reader.trace_call((args, kwargs), seed=key))
         objective.check_for_svi(traced, self.inner)
         reader.check_rows(traced)
         objective.pinned = reader.pinned or objective.pinned
@@ -76,7 +76,7 @@ class NumPyroObjective(BoundObjective, ELBO):
             full = self.loss_with_mutable_state(rng_key, param_map, model, guide, *args, **kwargs)
             return full["loss"]
         # Only `SVI.evaluate`, which passes no state, gets past the check on the guide to here.
-        return self.svi_metric(*self._read(rng_key, param_map, model, guide, (args, kwargs)))
+        return self.svi_report(*self._read(rng_key, param_map, model, guide, (args, kwargs)))
 
     def loss_with_mutable_state(
         self,
@@ -105,7 +105,7 @@ class NumPyroObjective(BoundObjective, ELBO):
         key, model_key = jax.random.split(jax_backend.key(rng_key))
         reader = ModelReader(HOST, model, has_data=True)
         reader.pinned = self.pinned
-        traced = reader.assemble(reader.record(call, param_map, seed=model_key))
+        traced = reader.assemble(reader.trace_call(call, param_map, seed=model_key))
         weights = {} if inner is None else inner.weights_in(param_map)
         return key, traced, WeightedInference(self.check_for_svi(traced, inner), weights)
 

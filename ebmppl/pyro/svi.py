@@ -43,7 +43,7 @@ class _Guide:
             else self._reader
         )
         with HOST.intercept(self._through_store, lambda message: None):
-            trace = reader.record(call, seed=None)
+            trace = reader.trace_call(call, seed=None)
         traced = reader.assemble(trace)
         if is_first:
             self._inference = self.objective.check_for_svi(traced, self.inner)
@@ -82,7 +82,7 @@ class PyroObjective(BoundObjective):
         holder = self._holder(guide, (args, kwargs))
         (traced, guided), key = holder.read(model, (args, kwargs)), HOST.ops.key(None)
         if not torch.is_grad_enabled():
-            return self.svi_metric(key, traced, guided)
+            return self.svi_report(key, traced, guided)
         if holder.chains is None:
             holder.chains = self.core.init(key, traced.batch)
         loss, holder.chains = self.svi_loss(key, traced, guided, holder.chains)

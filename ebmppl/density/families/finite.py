@@ -19,7 +19,7 @@ class Linear(NamedTuple):
 
 
 class Finite(Family):
-    """A family on a list of states.
+    """A family on a list of states, which are whole numbers.
 
     A subclass gives its `states`, `support`, `distributions`, `matching_bias` and any base measure.
     The rest follows here by listing the states, and it may override that with closed forms.

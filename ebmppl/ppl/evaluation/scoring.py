@@ -156,10 +156,11 @@ def log_likelihood(
         method if method in _METHODS else "auto", log_z_key, _NUM_CHAINS, _NUM_TEMPERATURES
     )
     dataset_reader = read_dataset(host, model, data, guide, missing)
-    counts = num_chains, num_temperatures, len(dataset_reader.dataset)
+    snapshots = checked_path(host, path)
+    counts = num_chains, num_temperatures, len(dataset_reader.dataset), len(snapshots)
     check_same_model(processes, dataset_reader.first, method=method, numbers=counts)
     for_log_z.is_exact(dataset_reader.first.batch.core)  # refuses before any work
-    cores = _cores(checked_path(host, path), dataset_reader.first)
+    cores = _cores(snapshots, dataset_reader.first)
     how, batches = (
         _posterior_method(method, model, dataset_reader.first, guide),
         (traced.batch for traced in dataset_reader),

@@ -84,7 +84,7 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
 
         reader = self.reader_for(self.model_fn)
         with self.host.intercept(hide, lambda message: None):
-            trace = reader.record(call, seed=None)
+            trace = reader.trace_call(call, seed=None)
         check_data(trace)
         traced = reader.assemble(trace)
         check_has_visible(traced)

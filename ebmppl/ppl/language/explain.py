@@ -31,7 +31,7 @@ def explain(host: Host, model: Model, /, *args: Any, **kwargs: Any) -> str:
         *args, **kwargs: its arguments. Sites that they observe are shown as clamped.
     """
     reader = ModelReader(host, model, has_data=False)
-    trace = reader.record((args, kwargs))
+    trace = reader.trace_call((args, kwargs))
     roles = reader.roles(trace)
     if roles.layers and not roles.refusals:
         find_layout(trace, roles)

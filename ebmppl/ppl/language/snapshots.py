@@ -42,4 +42,4 @@ def read_along(path: Sequence[Params], traced: TracedModel) -> list[Batch]:
                 f"{quoted(wrong)}. Check that it comes from training this model."
             )
     call = trace.args, trace.kwargs
-    return [reader.inspect(reader.record(call, params)).batch for params in path]
+    return [reader.inspect(reader.trace_call(call, params)).batch for params in path]

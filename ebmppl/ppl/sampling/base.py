@@ -55,11 +55,11 @@ class BoundKernel(ShownAsCalled, Hosted):
 
     def run_model(self, call: Call) -> None:
         """Run the model once under the handlers in force, with its arguments converted."""
-        self.model_reader().record(call)
+        self.model_reader().trace_call(call)
 
     def column_names(self, call: Call) -> dict[str, Names]:
         """The column names that came with the model's params, by site, for `to_arviz`."""
-        return self.model_reader().record(call).columns
+        return self.model_reader().trace_call(call).columns
 
     def model_reader(self) -> ModelReader:
         """A reader for the model that this kernel samples, with its observed sites held fixed."""

@@ -115,7 +115,7 @@ class Herding(_MomentMatching):
 
     def read(self, call: Call) -> TracedModel:
         reader = self.model_reader()
-        traced = reader.inspect(reader.record(call))  # herding needs no trained model
+        traced = reader.inspect(reader.trace_call(call))  # herding needs no trained model
         target = traced.target
         unfit = [x.name for x in target.layers if not x.family.is_discrete or x.mask is not None]
         if unfit := [*unfit, *target.non_conjugate]:

@@ -217,7 +217,7 @@ def _read(host: Host, model: Model, shape: Shape) -> TracedModel:
     """Trace a learner on made-up rows of this shape, for its structure."""
     reader = ModelReader(host, model, has_data=True)
     with host.unvalidated():
-        return reader.assemble(reader.record(((_example(shape),), {}), use_store=False))
+        return reader.assemble(reader.trace_call(((_example(shape),), {}), use_store=False))
 
 
 def _example(shape: Shape) -> np.ndarray:

@@ -50,7 +50,7 @@ class DatasetReader:
                 for name, x in self._visible(block).items():
                     check_values(name, self._head.target[name].family, x, first_row)
             else:
-                reader.check(reader.record(as_call(block)), first_row)
+                reader.check(reader.trace_call(as_call(block)), first_row)
         self._block_rows = _INCOMPLETE_ROWS if reader.incomplete else BLOCK_ROWS
         is_current = self._feeds or len(self.dataset) <= BLOCK_ROWS  # no later block added a mask
         self.first = (is_current and self._head) or self._read(self.dataset[: self._block_rows])
@@ -122,7 +122,7 @@ def in_the_models_order(
     if not source.columns:
         return source, {}
     call = as_call(prepare(source[:2]))
-    trace, seen = reader.record(call, use_store=False), arguments(call)
+    trace, seen = reader.trace_call(call, use_store=False), arguments(call)
     kept = {k: x for k, x in source.columns.items() if np.shape(seen.get(k, ()))[1:] == (len(x),)}
     expected = trace.expected_columns(kept)
     return source.in_order(expected, "data"), {trace.label(k): x for k, x in expected.items()}
@@ -144,7 +144,7 @@ def read_rows(
     reader: ModelReader, block: Any, params: Params | None = None, first_row: int = 0
 ) -> TracedModel:
     """Trace and check the model on a block of a data set."""
-    traced = reader.inspect(reader.record(as_call(block), params), first_row)
+    traced = reader.inspect(reader.trace_call(as_call(block), params), first_row)
     if traced.rows != (count := num_rows(block),):
         raise ValueError(
             f"The model was given {count} rows, but its layers have rows of shape "

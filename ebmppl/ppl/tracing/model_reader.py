@@ -45,7 +45,7 @@ class ModelReader(HasMovedFields):
         self._roles: dict[Hashable, Roles] = {}
         self.needs_integers = self._has_checked_rows = False
 
-    def record(
+    def trace_call(
         self,
         call: Call,
         params: Params | None = None,
@@ -149,7 +149,7 @@ class ModelReader(HasMovedFields):
 
     def read(self, call: Call) -> TracedModel:
         """Trace and inspect a model that should have been trained by now."""
-        traced = self.inspect(self.record(call))
+        traced = self.inspect(self.trace_call(call))
         warn_if_untrained(traced.trace)
         if not surveys.is_surveyable(traced.target):
             return traced
@@ -158,7 +158,7 @@ class ModelReader(HasMovedFields):
     def converted(self, call: Call) -> Call:
         """The arguments as the host's arrays, in the dtypes that the model takes."""
         with self.host.hidden():
-            trace = self.record(call)
+            trace = self.trace_call(call)
         return trace.args, trace.kwargs
 
     def as_arrays(self, call: Call, as_floats: bool = True) -> Call:

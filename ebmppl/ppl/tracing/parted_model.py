@@ -80,7 +80,7 @@ class PartedModel:
         """The traced model of the rows, at these values of the shared sites and the params."""
         reader = self.outline(call).reader
         with self.host.hidden(), self.host.unvalidated():
-            return reader.assemble(reader.record(call, values))
+            return reader.assemble(reader.trace_call(call, values))
 
     def outline(self, call: Call) -> Outline:
         """The model's outline, which is found once for each shape of arguments."""
@@ -91,13 +91,13 @@ class PartedModel:
         return self._outlines[signature]
 
     def _outlined(self, call: Call) -> Outline:
-        trace = self._reader.record(call)
+        trace = self._reader.trace_call(call)
         shared = _shared_statements(trace)
         free = [site for name, site in trace.sites.items() if name in shared and site.is_free]
         latents = {x.name: (x.info.batch_shape, x.info.event_shape) for x in free}
         rows = _Rows(self.host, self.model, frozenset(latents), shared & trace.sites.keys())
         reader = ModelReader(self.host, rows, has_data=True)
-        traced = reader.assemble(reader.record(call, {x.name: x.value for x in free}))
+        traced = reader.assemble(reader.trace_call(call, {x.name: x.value for x in free}))
         _check_observations(traced)
         if traced.row_weight != 1:
             raise ValueError(

@@ -19,13 +19,13 @@ from ebmppl.ppl.host.placement import follow_device, placed_param
 from ebmppl.ppl.host.protocol import FROZEN, Host, Message, Model, Params
 from ebmppl.ppl.host.site_info import SiteInfo
 
-COUPLING = "ebmppl_pairing"
+COUPLING = "ebmppl_coupling"
 """The `infer` key under which `couple` passes its structure."""
 PARTIAL = "ebmppl_partial"
 """The `infer` key under which `clamp` passes values that have missing entries."""
 
 _HOSTS = {"pyro": "Pyro", "numpyro": "NumPyro"}
-_ACTIVE: ContextVar[ModelTrace | None] = ContextVar("ebmppl_recording", default=None)
+_ACTIVE: ContextVar[ModelTrace | None] = ContextVar("ebmppl_trace", default=None)
 
 
 class ShapeError(ValueError):

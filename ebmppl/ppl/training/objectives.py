@@ -67,7 +67,7 @@ class BoundObjective(ShownAsCalled, Hosted):
     ) -> tuple[Array, Any]:
         """The loss for one step of `SVI`, summed over rows as an ELBO is, and the new state.
 
-        Its gradient is the objective's, and its value is that of `svi_metric`.
+        Its gradient is the objective's, and its value is that of `svi_report`.
         """
         key, metric_key = self.host.ops.split(key)
         with self.host.ops.precisely():
@@ -75,9 +75,9 @@ class BoundObjective(ShownAsCalled, Hosted):
         loss = traced.row_weight * per_row.sum() - traced.prior
         if self.core.has_meaningful_loss:
             return loss, state
-        return loss - detached(loss) + self.svi_metric(metric_key, traced, guide), state
+        return loss - detached(loss) + self.svi_report(metric_key, traced, guide), state
 
-    def svi_metric(self, key: Key, traced: TracedModel, guide: WeightedInference) -> Array:
+    def svi_report(self, key: Key, traced: TracedModel, guide: WeightedInference) -> Array:
         """The value that `SVI` reports as its loss. It needs no chains, and moves none."""
         batch, guide = detached((traced.batch, guide))
         if self.core.has_meaningful_loss:

@@ -51,7 +51,7 @@ def prepare(key: Key, reader: ModelReader, data: TrainingData) -> Start:
     ops, source, preprocess, valid = backend(key), data.source, data.preprocess, data.valid
     key, probe_key, init_key = ops.split(key, 3)
     head = preprocessed(probe_key, source[:PROBE_ROWS], preprocess)
-    trace = reader.record(as_call(head.arrays), seed=init_key, use_store=False)
+    trace = reader.trace_call(as_call(head.arrays), seed=init_key, use_store=False)
     params = ops.placed(detached(tree_map(ops.asarray, trace.values_of_params)))
 
     def checked_blocks(key: Key) -> Iterator[tuple[Batch, np.ndarray]]:

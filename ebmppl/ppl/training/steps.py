@@ -193,7 +193,7 @@ class Training:
 
     def _traced(self, params: Params, rows: Any) -> TracedModel:
         with self._host.unvalidated():
-            return self._reader.assemble(self._reader.record(as_call(rows), params))
+            return self._reader.assemble(self._reader.trace_call(as_call(rows), params))
 
     def _declared(self, held: Params, offsets: Offsets) -> Params:
         """The model's parameters, from those that the optimizer holds."""
@@ -204,7 +204,7 @@ class Training:
         terms = self._centering
         if any(term.weight_param is None for term in terms):  # only the model can compute them
             with self._host.unvalidated():
-                trace = self._reader.record(self._one_row, params)
+                trace = self._reader.trace_call(self._one_row, params)
             terms = centering_terms(trace, self.start.biases, means)
         return mean_fields(terms, params, means)
 

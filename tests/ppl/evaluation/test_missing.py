@@ -228,7 +228,7 @@ def test_gaps_that_short_chains_cannot_draw_bring_a_warning(ppl):
     params = {"W": np.full((20, 10), 0.45), "b": np.full(20, -2.1), "c": np.full(10, -4.3)}
     model = ppl.ebm.with_params(ppl.ebm.models.RBM(20, 10), params)
     rows = np.where(np.eye(20)[np.arange(500) % 20], 0.0, NAN)
-    with pytest.warns(ebmppl.EbmpplWarning, match="drew the gaps of 'v' by 10 sweeps"):
+    with pytest.warns(ebmppl.EbmpplWarning, match="drew the missing values of 'v' by 10 sweeps"):
         ppl.ebm.fit(model, rows, optimizer=ppl.sgd(0.0), num_epochs=1, **GAPS, **QUIET)
 
 
