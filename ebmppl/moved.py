@@ -73,33 +73,43 @@ _MOVED_IN_HOSTS = [
     ("supports", ".constraints", "InFamily"),
 ]
 
+# By the class that holds them, or a base class of it.
 _RENAMED_FIELDS = {
-    "_binary": "_countable",
-    "_bound": "bound_weights",
-    "_inference": "core",
-    "_kernel": "core",
-    "_model": "model_fn",
-    "_needs_integers": "needs_integers",
-    "_objective": "core",
-    "_pinned": "pinned",
-    "_salt": "salt",
-    "_sampler": "kernel",
-    "_stencil": "stencil",
-    "_why_it_stands_alone": "why_not_composable",
-    "allows_gaps": "allows_missing",
-    "gappy": "incomplete",
-    "obstacles": "refusals",
+    "BoundGuide": {"_bound": "bound_weights", "_inference": "core", "_model": "model_fn"},
+    "BoundKernel": {
+        "_kernel": "core",
+        "_model": "model_fn",
+        "_why_it_stands_alone": "why_not_composable",
+    },
+    "BoundObjective": {"_objective": "core", "_pinned": "pinned_sites", "_sampler": "bound_kernel"},
+    "Convolution": {"_stencil": "stencil"},
+    "ModelReader": {
+        "_needs_integers": "needs_integers",
+        "allows_gaps": "allows_missing",
+        "gappy": "incomplete",
+    },
+    "RemainderFn": {
+        "_binary": "_countable",
+        "_model": "model_fn",
+        "_needs_integers": "needs_integers",
+    },
+    "Roles": {"obstacles": "refusals"},
+    "WorkerSeed": {"_salt": "salt"},
+    "_Clamped": {"gappy": "incomplete"},
+    "_FreeSites": {"_sampler": "kernel"},
 }
 
 
 class HasMovedFields:
-    """A class whose instances can be unpickled from fields that have been renamed since.
-
-    It may not give any field one of the old names in `_RENAMED_FIELDS`.
-    """
+    """A class whose instances can be unpickled from fields that have been renamed since."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({_RENAMED_FIELDS.get(name, name): x for name, x in state.items()})
+        state = dict(state)
+        for kind in type(self).__mro__:
+            for old, new in _RENAMED_FIELDS.get(kind.__name__, {}).items():
+                if old in state and new not in state:
+                    state[new] = state.pop(old)
+        vars(self).update(state)
 
 
 def first_name(kind: type) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -26,18 +27,28 @@ def substituted_values() -> list[Mapping[str, Any]]:
 
 
 @contextmanager
-def unchecked_logits(*kinds: Any) -> Iterator[None]:
-    """Have these classes of distribution pass any logits, while all else is still validated."""
-    from numpyro.distributions import constraints
-
+def infinite_logits(*kinds: Any) -> Iterator[None]:
+    """Have these classes of distribution pass infinite logits. All else is still validated."""
     declared = [kind.arg_constraints for kind in kinds]
     try:
         for kind, checks in zip(kinds, declared, strict=True):
-            kind.arg_constraints = {**checks, "logits": constraints.dependent}
+            kind.arg_constraints = {**checks, "logits": _not_nan(checks["logits"].event_dim)}
         yield
     finally:
         for kind, checks in zip(kinds, declared, strict=True):
             kind.arg_constraints = checks
+
+
+@functools.cache
+def _not_nan(event_dim: int) -> Any:
+    """A constraint of NumPyro's that refuses only NaN."""
+    from numpyro.distributions import constraints
+
+    class NotNaN(type(constraints.real)):  # type: ignore[misc]
+        def __call__(self, x: Any) -> Any:
+            return x == x
+
+    return constraints.independent(NotNaN(), event_dim)
 
 
 def call_of(mcmc: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

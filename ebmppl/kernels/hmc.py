@@ -74,6 +74,9 @@ class Hamiltonian(Move):
         end, p, end_lp, _ = ops.loop(
             self.num_leapfrog_steps, leapfrog, (start, momenta, lp, gradient)
         )
+        for name in self.sites:
+            if not (family := conditional[name].family).has_precision:  # its support may be bounded
+                end_lp = xp.where(family.contains(end[name]).all(-1), end_lp, -math.inf)
         kinetic = total(((p[n] - momenta[n]) * (p[n] + momenta[n])).sum(-1) for n in self.sites)
         log_ratio = end_lp - lp - 0.5 * kinetic
         probability = acceptance(log_ratio)

@@ -187,12 +187,8 @@ class NumPyroHost:
         return numpyro.validation_enabled(False)
 
     def allowing_pins(self) -> AbstractContextManager[Any]:
-        """A context that allows infinite logits, which pin their units.
-
-        NumPyro refuses them along with NaN, which `check_target` still refuses.
-        """
-        kinds = dist.BernoulliLogits, distributions.Spin, distributions.OneHot
-        return of_numpyro.unchecked_logits(*kinds)
+        own = distributions.Spin, distributions.OneHot
+        return of_numpyro.infinite_logits(dist.BernoulliLogits, dist.CategoricalLogits, *own)
 
 
 jax.tree_util.register_pytree_node(

@@ -61,14 +61,14 @@ class NumPyroKernel(BoundKernel, MCMCKernel):
     ) -> MCMCState:
         chains = () if is_prng_key(rng_key) else (len(rng_key),)
         with jax.ensure_compile_time_eval():  # so that parallel chains are checked as well
-            traced = self.read((model_args, model_kwargs or {}))
+            traced = self.read_model((model_args, model_kwargs or {}))
             data = self.side_input(traced)
         target, given = traced.target, flat_start(init_params, traced, chains)
 
         def init_one(key: RawKey, values: Any) -> MCMCState:
             key, start_key = jax.random.split(key)
             start_key = HOST.ops.key(start_key)
-            state = self.start(start_key, traced, data, (), values)
+            state = self.start_chains(start_key, traced, data, (), values)
             stats = jax.eval_shape(lambda: self.core.step(start_key, target, state, False)[1])
             info = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), stats)
             info["lp"] = target.log_density(state.values)

@@ -35,7 +35,7 @@ class _Guide:
     inner: BoundGuide | None
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        objective, source = self.objective, self.inner or self.objective.kernel
+        objective, source = self.objective, self.inner or self.objective.bound_kernel
         if source is None:
             return
         key, reader = HOST.next_key(), ModelReader(HOST, source.model_fn, has_data=True)
@@ -43,7 +43,7 @@ class _Guide:
             traced = reader.assemble(reader.trace_call((args, kwargs), seed=key))
         objective.check_for_svi(traced, self.inner)
         reader.check_rows(traced)
-        objective.pinned = reader.pinned or objective.pinned
+        objective.pinned_sites = reader.pinned or objective.pinned_sites
         if self.inner is not None:
             self.inner.declared_weights(traced.batch)
         if objective.core.is_persistent:
@@ -56,7 +56,7 @@ class NumPyroObjective(BoundObjective, ELBO):
     host = HOST
     can_infer_discrete = True
     num_particles = 1
-    pinned: set[str] | None = None
+    pinned_sites: set[str] | None = None
     """The sites with pinned units, found as `SVI` starts: a compiled step can't look at a bias."""
 
     def guide(self, guide: BoundGuide | None = None) -> Model:
@@ -104,7 +104,7 @@ class NumPyroObjective(BoundObjective, ELBO):
             inner = self._inside_foreign_guide(guide, call)
         key, model_key = jax.random.split(jax_backend.key(rng_key))
         reader = ModelReader(HOST, model, has_data=True)
-        reader.pinned = self.pinned
+        reader.pinned = self.pinned_sites
         traced = reader.assemble(reader.trace_call(call, param_map, seed=model_key))
         weights = {} if inner is None else inner.weights_in(param_map)
         return key, traced, WeightedInference(self.check_for_svi(traced, inner), weights)

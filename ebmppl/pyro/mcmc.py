@@ -76,11 +76,11 @@ class PyroKernel(BoundKernel, MCMCKernel):
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
         key = self._seed.enter_run()
         with pyro.validation_enabled(True):
-            traced = self.read((args, kwargs))
+            traced = self.read_model((args, kwargs))
             data = self.side_input(traced)
         check_free_sites("save_params", self._saved or [], traced)
         given = flat_start(self._init_values or None, traced, ())
-        state = self.start(key, traced, data, (), given)
+        state = self.start_chains(key, traced, data, (), given)
         self._chain = _Chain(key, traced, data, warmup_steps, state)
 
     def sample(self, params: dict[str, Array]) -> dict[str, Array]:
@@ -89,7 +89,7 @@ class PyroKernel(BoundKernel, MCMCKernel):
             raise RuntimeError("The kernel is not set up. Run it with MCMC, or call setup first.")
         if params is not chain.sites:
             given = flat_start(params, chain.traced, ())
-            chain.state = self.start(chain.key, chain.traced, chain.data, (), given)
+            chain.state = self.start_chains(chain.key, chain.traced, chain.data, (), given)
         tune, chain.warmup_left = chain.warmup_left > 0, chain.warmup_left - 1
         with torch.no_grad(), HOST.ops.precisely():
             chain.state, info = self.core.step(chain.key, chain.traced.target, chain.state, tune)

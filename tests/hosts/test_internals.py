@@ -65,12 +65,13 @@ def test_numpyro_shows_what_is_substituted(on_numpyro):
 
 def test_numpyro_passes_infinite_logits_only_while_asked_to_and_checks_the_rest(on_numpyro):
     dist, pinned = on_numpyro.dist, on_numpyro.array([np.inf])
-    with of_numpyro.unchecked_logits(dist.BernoulliLogits):
+    with of_numpyro.infinite_logits(dist.BernoulliLogits):
         assert dist.Bernoulli(logits=pinned, validate_args=True).probs == 1
         with pytest.raises(ValueError, match="scale"):
             dist.Normal(0.0, -1.0, validate_args=True)
-    with pytest.raises(ValueError, match="logits"):
-        dist.Bernoulli(logits=pinned * np.nan, validate_args=True)
+        with pytest.raises(ValueError, match="logits"):
+            dist.Bernoulli(logits=pinned * np.nan, validate_args=True)
+    assert dist.BernoulliLogits.arg_constraints == {"logits": dist.constraints.real}
 
 
 def test_jax_tells_that_it_has_started(on_numpyro):

@@ -90,8 +90,11 @@ class Family(ABC):
 
     support: ClassVar[str]
     """The values that a unit may take, in words."""
-    is_positive: ClassVar[bool] = False
-    """Whether the units are continuous and above 0, where HMC then bounces off 0."""
+
+    @property
+    @abstractmethod
+    def is_positive(self) -> bool:
+        """Whether the units are continuous and above 0, where HMC then bounces off 0."""
 
     @property
     def group_size(self) -> int:
@@ -145,8 +148,14 @@ class Family(ABC):
 
     statistics: ClassVar[tuple[Statistic, ...]] = (Statistic.VALUE,)
     """The statistics that a coupling may take of these units, and leave them in the family."""
-    has_bounded_field: ClassVar[bool] = False
-    """Whether the units have a finite mass only while their linear parameter is below 0."""
+
+    @property
+    @abstractmethod
+    def has_bounded_field(self) -> bool:
+        """Whether the units have a finite mass only while their linear parameter is below 0.
+
+        If not, their mass must be finite under any field.
+        """
 
     @abstractmethod
     def blank(self, zeros: Array) -> Natural:

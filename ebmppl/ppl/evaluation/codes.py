@@ -63,7 +63,7 @@ def encode(
         fix = "Give a guide: result.guide from ebm.fit, or for real codes ebm.MAPGuide(model)."
         exact.check_feasible(first.unobserved(first.leaves), "The posterior means", fix)
         return _joined(host, [_exact_codes(traced.batch, traced.rows) for traced in dataset_reader])
-    guided = guide.trained(first)
+    guided = guide.trained_inference(first)
     found = [_codes(traced.batch, guided) for traced in dataset_reader]
     warn_if_unconverged(host, [codes.is_unconverged for codes in found])
     return _joined(host, [codes.means for codes in found])
@@ -84,10 +84,10 @@ def amortization_gap(host: Host, model: Model, data: Any, guide: BoundGuide) -> 
     """
     check_guide(host, guide)
     dataset_reader = read_dataset(host, model, data, guide)
-    guided = guide.trained(dataset_reader.first.batch)
+    guided = guide.trained_inference(dataset_reader.first.batch)
     is_point = isinstance(guided.inference, PointInference)
     iterative = (MAPGuide if is_point else MeanFieldGuide).on(host)(model)
-    iterative.check(dataset_reader.first)
+    iterative.check_applies(dataset_reader.first)
     found = [_gap(x.batch, guided, WeightedInference(iterative.core, {})) for x in dataset_reader]
     warn_if_unconverged(host, [is_unconverged for _, is_unconverged in found])
     gaps = np.concatenate([host.ops.to_numpy(gap) for gap, _ in found])
@@ -111,7 +111,7 @@ def read_dataset(
     if guide or not (covariates_suffice and dataset_reader.first.batch.has_covariates):
         check_has_visible(dataset_reader.first)
     if guide is not None:
-        guide.check(dataset_reader.first)
+        guide.check_applies(dataset_reader.first)
     return dataset_reader
 
 

@@ -78,7 +78,7 @@ def impute(
         if not batch.known:
             return Codes({})
         if guide is not None:
-            return _guided_means(batch, guide.trained(batch))
+            return _guided_means(batch, guide.trained_inference(batch))
         if is_exact:
             return Codes(_exact_means(batch, batch.rows))
         target, shape = _to_average(batch), (num_chains, *batch.rows)

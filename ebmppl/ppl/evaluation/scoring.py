@@ -200,13 +200,13 @@ def _posterior_method(
 
 def _variational(guide: BoundGuide, first: TracedModel) -> WeightedInference:
     """The trained guide, refused unless it gives a distribution and so a bound."""
-    guide.check(first)
+    guide.check_applies(first)
     if not isinstance(guide.core, VariationalInference):
         raise ValueError(
             f"{type(guide).__name__} gives one value for each row, which bounds no likelihood. "
             "Leave the guide out, or use ebm.MeanFieldGuide or ebm.AmortizedGuide."
         )
-    return guide.trained(first.batch)
+    return guide.trained_inference(first.batch)
 
 
 def _log_masses(dataset_reader: DatasetReader) -> Array:

@@ -30,8 +30,8 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
 
     Its own weights, if it learns any, are params whose names start with its `name` and a dot.
     A subclass checks its arguments and builds its core. Other code uses only the names here that
-    have no underscore: it calls `check`, and then runs the core with `first_weights` in training,
-    or with the `trained` ones.
+    have no underscore: it calls `check_applies`, and then runs the core with `first_weights` in
+    training, or with the `trained_inference` ones.
 
     Attributes:
         model_fn: the model function.
@@ -88,7 +88,7 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
         check_data(trace)
         traced = reader.assemble(trace)
         check_has_visible(traced)
-        self.check(traced)
+        self.check_applies(traced)
         reader.check_rows(traced)
         return traced
 
@@ -109,7 +109,7 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
                 )
         return self.core.why_unsupported(posterior)
 
-    def check(self, traced: TracedModel) -> None:
+    def check_applies(self, traced: TracedModel) -> None:
         """Refuse a traced model that this guide doesn't apply to."""
         if (reason := self.why_unsupported(traced)) is not None:
             raise ValueError(f"{type(self).__name__} doesn't apply to this model: {reason}")
@@ -152,7 +152,7 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
             with_params(self.host, declare, self.as_params(self.bound_weights))(), batch
         )
 
-    def trained(self, batch: Batch) -> WeightedInference:
+    def trained_inference(self, batch: Batch) -> WeightedInference:
         """The core with its trained weights: those that are bound, or in the host's store."""
         stored = {n: self.host.stored_value(self._prefix + n) for n in self._shapes(batch)}
         weights = {name: x for name, x in stored.items() if x is not None} | self.bound_weights

@@ -1,7 +1,8 @@
 """The device on which a public function runs: the caller's choice, or that of the model's params.
 
-Only running a model shows its params. So a call starts on the host's default device, and if the
-first param that it meets lies elsewhere, it starts again there.
+Params that `with_params` has bound can be seen at once. Only running a model shows any others. So
+such a call starts on the host's default device, and if the first param that it meets lies
+elsewhere, it starts again there.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any, cast
 from ebmppl.arrays import tree_leaves
 from ebmppl.arrays.base import F
 from ebmppl.ppl.data.streams import open_data
-from ebmppl.ppl.host.protocol import Host
+from ebmppl.ppl.host.protocol import Host, Wrapper
 
 _IS_UNDECIDED = ContextVar("ebmppl_is_undecided", default=False)
 """Whether the call in progress has yet to meet a param that tells it its device."""
@@ -48,12 +49,12 @@ def on_its_device(fn: F) -> F:
 
     @functools.wraps(fn)
     def placed(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
+        call, device = signature.bind(*args, **kwargs), kwargs.get("device")
         for name in ("data", "valid"):
             if isinstance(call.arguments.get(name), Iterator):  # a second start would find it spent
                 call.arguments[name] = open_data(call.arguments[name], name)
         try:
-            return run(kwargs.get("device"), call)
+            return run(_bound_device(*call.args[:2]) if device is None else device, call)
         except _Elsewhere as found:
             device = found.device
         return run(device, call)
@@ -74,3 +75,13 @@ def placed_param(host: Host, param: Any) -> Any:
     """A param's value on the device of the call in progress."""
     follow_device(host, param)
     return host.ops.placed(param)
+
+
+def _bound_device(host: Host, subject: Any) -> Any:
+    """The device of the params that are bound to a model or to a kernel's model, if any are."""
+    model = getattr(subject, "model_fn", subject)
+    while isinstance(model, Wrapper):
+        if leaves := tree_leaves(model.bound_params):
+            return host.ops.device_of(leaves[0])
+        model = model.model
+    return None

@@ -36,6 +36,17 @@ R = TypeVar("R")
 LossFunction: TypeAlias = Callable[[Key, Params, Any], tuple[Array, R]]
 
 
+class Wrapper:
+    """A model function that ebmppl has put around another, `model`."""
+
+    model: Model
+
+    @property
+    def bound_params(self) -> Params:
+        """The values that this wrapper itself gives to params."""
+        return {}
+
+
 class UntraceableError(ValueError):
     """A model hands a site or an argument to code that the host's array library can't follow."""
 

@@ -24,6 +24,7 @@ from ebmppl.ppl.host.protocol import (
     Message,
     Model,
     Params,
+    Wrapper,
     check_model,
     default_float,
 )
@@ -107,12 +108,16 @@ def _as_floats(host: Host, x: Any) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class _WithParams:
+class _WithParams(Wrapper):
     """The model that `with_params` returns."""
 
     host: Host
     model: Model
     params: Params
+
+    @property
+    def bound_params(self) -> Params:
+        return self.params
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_traced := (trace := active_trace(self.host)) is not None:
@@ -158,7 +163,7 @@ class _WithParams:
 
 
 @dataclass(frozen=True, eq=False)
-class _Clamped(HasMovedFields):
+class _Clamped(Wrapper, HasMovedFields):
     """The model that `clamp` returns. The `incomplete` sites have NaN among their values."""
 
     host: Host

@@ -12,7 +12,7 @@ import numpy as np
 from ebmppl.arrays import detached, tree_leaves
 from ebmppl.errors import quoted
 from ebmppl.ppl.host.placement import placed_param
-from ebmppl.ppl.host.protocol import FROZEN, Host, Message, Model, Params, check_model
+from ebmppl.ppl.host.protocol import FROZEN, Host, Message, Model, Params, Wrapper, check_model
 from ebmppl.ppl.host.reprs import shown
 from ebmppl.ppl.language.binding import HELD, Bindable
 from ebmppl.ppl.tracing.trace import active_trace
@@ -38,7 +38,7 @@ def freeze(host: Host, model: Model, names: Iterable[str] | None = None) -> Mode
 
 
 @dataclass(frozen=True, eq=False)
-class _Frozen:
+class _Frozen(Wrapper):
     """The model that `freeze` returns."""
 
     host: Host

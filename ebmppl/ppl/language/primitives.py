@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -82,26 +82,44 @@ def data_plate(host: Host, *arrays: Any) -> AbstractContextManager[Any]:
             if trace is None:
                 return host.plate("data", shape[0])
             trace.has_data_plate = True
-            return _checked_plate(host, shape[0])
+            return _CheckedPlate(host, shape[0])
     return nullcontext()
 
 
-@contextmanager
-def _checked_plate(host: Host, num_rows: int) -> Iterator[Any]:
-    """The plate of rows, which names a site whose units it would take for rows."""
-    plate: Any = host.plate("data", num_rows)
+class _CheckedPlate:
+    """The host's plate of rows, which also names a site whose units it would take for rows."""
 
-    def check(message: Message) -> None:
-        if message["type"] == "sample" and host.is_site(message) and not message.get("done"):
-            shape = tuple(getattr(message["fn"], "batch_shape", ()))
-            if num_rows > 1 and len(shape) >= -plate.dim and shape[plate.dim] not in (1, num_rows):
-                raise ValueError(
-                    f"Site {message['name']!r} has the batch shape {shape}, but the plate has "
-                    f"{num_rows} rows. If that axis counts its units, give it .to_event(1)."
-                )
+    def __init__(self, host: Host, num_rows: int) -> None:
+        self._host, self._num_rows = host, num_rows
+        self._plate: Any = host.plate("data", num_rows)
 
-    with plate as rows, host.intercept(check, lambda message: None):
-        yield rows
+    def __enter__(self) -> Any:
+        rows, self._checker = (
+            self._plate.__enter__(),
+            self._host.intercept(self._check, lambda _: None),
+        )
+        self._checker.__enter__()
+        return rows
+
+    def __exit__(self, *error: Any) -> None:
+        self._checker.__exit__(*error)
+        self._plate.__exit__(*error)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._plate)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plate, name)
+
+    def _check(self, message: Message) -> None:
+        if message["type"] != "sample" or message.get("done") or not self._host.is_site(message):
+            return
+        shape, axis = tuple(getattr(message["fn"], "batch_shape", ())), self._plate.dim
+        if self._num_rows > 1 and len(shape) >= -axis and shape[axis] not in (1, self._num_rows):
+            raise ValueError(
+                f"Site {message['name']!r} has the batch shape {shape}, but the plate has "
+                f"{self._num_rows} rows. If that axis counts its units, give it .to_event(1)."
+            )
 
 
 def reshape(host: Host, x: Array, shape: Shape) -> Array:

@@ -30,9 +30,9 @@ class BoundKernel(ShownAsCalled, Hosted):
     A subclass checks its arguments and builds its core. `run_chains` and each host's `MCMC` then
     take the same steps, and use only the names here that have no underscore:
 
-    1. `read(call)` gives the traced model, after `specialized` has adapted its target.
+    1. `read_model(call)` gives the traced model, after `specialized` has adapted its target.
     2. `side_input(traced)` gives whatever else the core needs in order to start.
-    3. `start(...)` gives the first state, and `core.step` each later one.
+    3. `start_chains(...)` gives the first state, and `core.step` each later one.
 
     Each has a default that suits a kernel which needs nothing but its target.
 
@@ -65,7 +65,7 @@ class BoundKernel(ShownAsCalled, Hosted):
         """A reader for the model that this kernel samples, with its observed sites held fixed."""
         return ModelReader(self.host, self.model_fn, has_data=False)
 
-    def read(self, call: Call) -> TracedModel:
+    def read_model(self, call: Call) -> TracedModel:
         """Trace and check the model on these arguments, and specialize it for a run."""
         return self.specialized(self.model_reader().read(call))
 
@@ -86,7 +86,7 @@ class BoundKernel(ShownAsCalled, Hosted):
     def check_thinning(self, thinning: int) -> None:
         """Warn if this kernel's draws lose by being thinned."""
 
-    def start(
+    def start_chains(
         self,
         key: Key,
         traced: TracedModel,

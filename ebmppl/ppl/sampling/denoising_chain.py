@@ -69,12 +69,14 @@ class DenoisingChain(BoundKernel):
                 "Run it with no arguments for the model; start it from data with init_values."
             )
         zeros = {x.name: target.ops.xp.zeros_like(x.natural.linear)[None] for x in target.layers}
-        return self._guide.trained(_batch(target, zeros))
+        return self._guide.trained_inference(_batch(target, zeros))
 
-    def start(self, key: Key, traced: TracedModel, data: Any, chains: Shape, given: Values) -> Any:
+    def start_chains(
+        self, key: Key, traced: TracedModel, data: Any, chains: Shape, given: Values
+    ) -> Any:
         codes = traced.target.layers[0]
         zeros = {codes.name: self.host.ops.xp.zeros_like(codes.natural.linear)}
-        return super().start(key, traced, data, chains, zeros | given)
+        return super().start_chains(key, traced, data, chains, zeros | given)
 
 
 def _batch(target: Target, values: Values) -> Batch:

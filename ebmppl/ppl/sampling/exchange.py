@@ -49,13 +49,13 @@ class Exchange(BoundKernel):
     def model_reader(self) -> ModelReader:
         return self._parts.reader()
 
-    def read(self, call: Call) -> TracedModel:
+    def read_model(self, call: Call) -> TracedModel:
         if not self._parts.outline(call).latents:
             raise ValueError(
                 "Exchange samples the sites that all rows share, but this model has none before "
                 "its plate. Give the weights a prior with `sample`, or use ebm.BlockGibbs(model)."
             )
-        traced = super().read(call)
+        traced = super().read_model(call)
         if unfit := [
             x.name for x in traced.target.layers if not x.family.is_gaussian or x.mask is not None
         ]:

@@ -113,7 +113,7 @@ class Herding(_MomentMatching):
         settings = check_positive("step_size", step_size), check_count("num_steps", num_steps)
         super().__init__(model, herding.Herding(*settings), data)
 
-    def read(self, call: Call) -> TracedModel:
+    def read_model(self, call: Call) -> TracedModel:
         reader = self.model_reader()
         traced = reader.inspect(reader.trace_call(call))  # herding needs no trained model
         target = traced.target

@@ -110,7 +110,7 @@ def run_chains(
     if processes.size > 1:
         given = {n: x[share] if x.ndim == len(traced.rows) + 2 else x for n, x in given.items()}
         start_key, key = host.ops.split(processes.own_key(key))
-    state = kernel.start(start_key, traced, data, (share.stop - share.start,), given)
+    state = kernel.start_chains(start_key, traced, data, (share.stop - share.start,), given)
     steps, is_shown = num_warmup + num_samples, progress_bar and processes.leads
     with tqdm(total=steps, desc="sample", unit="step", disable=not is_shown) as bar:
         draws, stats = collect(
@@ -134,7 +134,7 @@ def run_chains(
 
 def _read_model(kernel: BoundKernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedModel:
     try:
-        return kernel.read((args, kwargs))
+        return kernel.read_model((args, kwargs))
     except Exception as error:
         if isinstance(error, TypeError) or any(isinstance(x, dict | tuple | int) for x in args):
             error.add_note(

@@ -55,7 +55,7 @@ def up_stage(batch: Batch, guide: BoundGuide | None) -> Stage | None:
     is_psd = isinstance(inference, PSD) and not inference.num_refinements
     if is_psd or (isinstance(inference, Autoencoder) and isinstance(inference.encoder, str)):
         assert isinstance(inference, PSD | Autoencoder)
-        stage = inference.stage(batch.posterior.links[0], guide.trained(batch).weights)
+        stage = inference.stage(batch.posterior.links[0], guide.trained_inference(batch).weights)
         return replace(stage, is_clipped=batch.hidden[0].has_nonnegative_prior)
     return None
 

@@ -207,7 +207,7 @@ def _checked_chain(host: Host, learners: list[Options], shape: Shape) -> tuple[S
         if not (traced.batch.visible and traced.batch.hidden):
             raise ValueError(f"Layer {level + 1} needs a visible site, and a hidden one.")
         if (guide := learner.get("guide")) is not None:
-            guide.check(traced)
+            guide.check_applies(traced)
         shapes.append(candidate)
         shape = _code_shape(traced.batch.hidden[0])
     return tuple(shapes)

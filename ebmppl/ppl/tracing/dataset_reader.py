@@ -113,7 +113,10 @@ def data_reader(host: Host, model: Model, missing: str = "raise") -> ModelReader
 
 
 def in_the_models_order(
-    reader: ModelReader, source: Source, prepare: Callable[[Any], Any] = lambda rows: rows
+    reader: ModelReader,
+    source: Source,
+    prepare: Callable[[Any], Any] = lambda rows: rows,
+    use_store: bool = True,
 ) -> tuple[Source, dict[str, Names]]:
     """The data with their columns as they were when the params were learned, and those names.
 
@@ -122,7 +125,7 @@ def in_the_models_order(
     if not source.columns:
         return source, {}
     call = as_call(prepare(source[:2]))
-    trace, seen = reader.trace_call(call, use_store=False), arguments(call)
+    trace, seen = reader.trace_call(call, use_store=use_store), arguments(call)
     kept = {k: x for k, x in source.columns.items() if np.shape(seen.get(k, ()))[1:] == (len(x),)}
     expected = trace.expected_columns(kept)
     return source.in_order(expected, "data"), {trace.label(k): x for k, x in expected.items()}

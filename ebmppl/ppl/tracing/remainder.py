@@ -15,6 +15,7 @@ from ebmppl.density.remainder import Remainder, Terms
 from ebmppl.density.target import Values, total
 from ebmppl.density.terms import Layer
 from ebmppl.moved import HasMovedFields
+from ebmppl.ppl.host.site_info import DeclaredUnits
 from ebmppl.ppl.tracing import site_terms
 from ebmppl.ppl.tracing.roles import Roles
 from ebmppl.ppl.tracing.trace import ModelTrace, Site
@@ -144,8 +145,7 @@ class RemainderFn(HasMovedFields):
     ) -> tuple[Array | None, dict[str, Increment]]:
         """The offset that one statement adds, if any, and its increments to each layer."""
         declared = site.info.declared if site.name in self._roles.layers else None
-        # Far from 0, a Normal's natural form loses the precision that its own log_prob keeps.
-        if declared is not None and not (declared.family.has_precision and site.name in values):
+        if declared is not None and not _is_scored_by_its_host(declared, values.get(site.name)):
             own, constant = site_terms.natural(site, self._rows, like)
             return constant, {site.name: own._asdict()}
         if (child := self._roles.fields.get(site.name)) is not None:
@@ -190,3 +190,14 @@ class RemainderFn(HasMovedFields):
 def _outline(trace: ModelTrace) -> list[tuple[str, bool, bool]]:
     """The structure of a trace, which every later run of the model must repeat."""
     return [(n, s.is_free, s.info.strength is None) for n, s in trace.sites.items()]
+
+
+def _is_scored_by_its_host(declared: DeclaredUnits, value: Array | None) -> bool:
+    """Whether to take a fixed site's term from its own `log_prob`, and not from its natural form.
+
+    Far from 0, a family with a scale loses precision in natural form. But `log_prob` would hold any
+    base measure, which the site's layer counts already.
+    """
+    if value is None or not declared.others:
+        return False
+    return declared.family.log_base_measure(value) is None

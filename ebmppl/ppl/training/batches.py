@@ -88,7 +88,10 @@ def open_training_data(
 
     def arranged(source: Source, preprocess: Preprocess | None) -> tuple[Source, dict[str, Names]]:
         return in_the_models_order(
-            reader, source, lambda rows: preprocessed(host.ops.key(0), rows, preprocess).arrays
+            reader,
+            source,
+            lambda rows: preprocessed(host.ops.key(0), rows, preprocess).arrays,
+            use_store=False,
         )
 
     source = open_data(data, weights=options.weights)

@@ -24,8 +24,8 @@ class _Contrastive(BoundObjective):
         fix = "; for fast weights, FastPersistentCD"
         return inner_kernel(self.host, kernel, type(self).__name__, fix)
 
-    def check(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
-        inference = super().check(traced, guide)
+    def check_applies(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
+        inference = super().check_applies(traced, guide)
         if self.core.centers_itself and not _has_own_params(traced):
             raise ValueError(
                 "enhanced_gradient moves weights and biases together, so it needs Bernoulli or "

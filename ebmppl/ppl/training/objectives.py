@@ -33,13 +33,13 @@ class BoundObjective(ShownAsCalled, Hosted):
 
     Attributes:
         core: the pure `Objective`, which also carries the defaults that suit it.
-        kernel: the kernel that it was given, if any, whose model NumPyro's `SVI` starts from.
+        bound_kernel: the kernel that it was given, if any, whose model NumPyro's `SVI` starts from.
     """
 
     def __init__(self, core: Objective, kernel: BoundKernel | None = None) -> None:
-        self.core, self.kernel = core, kernel
+        self.core, self.bound_kernel = core, kernel
 
-    def check(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
+    def check_applies(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
         """Refuse a model or guide that this objective can't train.
 
         Returns the inference for the positive phase.
@@ -50,15 +50,15 @@ class BoundObjective(ShownAsCalled, Hosted):
         batch = batch.whole if missing_values.are_drawn(batch, self.core, inference) else batch
         self.core.check(batch, inference)
         if guide is not None:
-            guide.check(traced)
+            guide.check_applies(traced)
         elif (reason := inference.why_unsupported(batch.posterior)) is not None:
             raise ValueError(reason)
         return inference
 
     def check_for_svi(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
-        """Run `check`, and the checks on the data and the target that `fit` makes by itself."""
+        """Run `check_applies`, and the checks on the data and the target that `fit` makes."""
         check_data(traced.trace)
-        inference = self.check(traced, guide)
+        inference = self.check_applies(traced, guide)
         check_target(traced.target)
         return inference
 

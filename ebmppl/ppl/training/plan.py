@@ -42,7 +42,7 @@ def make_plan(
     host, batches, chosen = start.traced.trace.host, data.batches, options.objective
     guide = options.guide or default_guide(model, start, chosen.core if chosen else None)
     bound = chosen or BoundObjective(default_objective(start, batches.size, guide is not None))
-    objective, inference = bound.core, bound.check(start.traced, guide)
+    objective, inference = bound.core, bound.check_applies(start.traced, guide)
     if inference.finds_modes:
         warn_if_unbounded(start.traced)
 

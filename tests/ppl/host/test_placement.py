@@ -44,6 +44,7 @@ def test_a_param_that_follows_a_sample_still_decides_and_an_iterator_survives(on
             ppl.ebm.couple("vh", v, ppl.param("W", ppl.array(np.zeros((3, 2)))), h)
 
     W = jax.device_put(ppl.array(zoo.RBM.weights["v", "h"]), second)
-    found = ppl.ebm.log_likelihood(ppl.ebm.with_params(model, {"W": W}), iter(np.split(ROWS, 2)))
+    bound = ppl.handlers.substitute(model, {"W": W})
+    found = ppl.ebm.log_likelihood(bound, iter(np.split(ROWS, 2)))
     assert found.per_row.devices() == {second} != {first}
     assert_close(found.per_row, zoo.RBM.log_likelihood(v=ROWS))
