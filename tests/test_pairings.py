@@ -13,7 +13,6 @@ import pytest
 from tqdm.auto import tqdm
 
 from tests import pairings
-from tests.pairings import FAULTS
 
 CLAIMS = pairings.documented(Path(__file__).parents[1] / "docs" / "pairings.md")
 PARTNERS = list(pairings.CHECKS)
@@ -32,14 +31,8 @@ def by_turns(partners, count, works):
 def each_pairing(works):
     quick = {"numpyro": by_turns(PARTNERS[::3], 1, works), "pyro": by_turns(PARTNERS, 2, works)}
 
-    def marks(host, pair):
-        if pair not in quick[host]:
-            yield pytest.mark.slow
-        if pair in FAULTS:
-            yield pytest.mark.xfail(reason=FAULTS[pair], raises=AssertionError, strict=True)
-
     cases = [
-        pytest.param(host, *pair, marks=list(marks(host, pair)))
+        pytest.param(host, *pair, marks=() if pair in quick[host] else pytest.mark.slow)
         for host in quick
         for pair in itertools.product(pairings.MODELS, PARTNERS)
         if CLAIMS.get(pair) == works

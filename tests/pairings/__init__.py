@@ -8,14 +8,9 @@ prints the tables of docs/pairings.md.
 from tests.pairings import guides, kernels, objectives
 from tests.pairings.models import MODELS
 
-WORKS, FAULTY, REFUSED = "✓", "!", "·"
+WORKS, REFUSED = "✓", "·"
 TABLES = {"Kernels": kernels.CHECKS, "Guides": guides.CHECKS, "Objectives": objectives.CHECKS}
 CHECKS = {partner: check for table in TABLES.values() for partner, check in table.items()}
-FAULTS = {
-    ("MeanProductOfT", "CustomKernel"): "a Gamma site reaches a Transition constrained, and "
-    "target.log_density is finite below 0, so a random walk leaves the support",
-}
-"""Pairings that the package gets wrong. Once one is mended, its test fails until it leaves here."""
 
 
 def check(ppl, model, partner):

@@ -1,14 +1,12 @@
-"""Print the tables of docs/pairings.md. It stops at a failure that isn't among `FAULTS`."""
+"""Print the tables of docs/pairings.md. It stops at a pairing that fails its check."""
 
 import re
 
 from tests import zoo
-from tests.pairings import FAULTS, FAULTY, MODELS, REFUSED, TABLES, WORKS, check
+from tests.pairings import MODELS, REFUSED, TABLES, WORKS, check
 
 
 def mark(model, partner):
-    if (model, partner) in FAULTS:
-        return FAULTY
     try:
         check(zoo.driver("pyro"), model, partner)
     except ValueError:

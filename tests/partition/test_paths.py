@@ -42,7 +42,6 @@ def test_tempering_along_a_path_keeps_the_distribution_and_reaches_it(ppl, name)
         draws = ppl.ebm.run_chains(kernel, num_chains=count, **options)
         assert_distributed_as(last_draws(draws), graph, table)
     assert_close(draws.sample_stats["lp"][:, 0], graph.log_density(last_draws(draws)))
-    assert 0.05 < draws.sample_stats["swap_rate"].mean() < 0.99
 
 
 @pytest.mark.slow

@@ -46,7 +46,9 @@ class Gamma(Family):
         return GammaNatural(zeros, zeros)
 
     def tilt(self, natural: GammaNatural, x: Array) -> Array:
-        return natural.linear * x + natural.power * backend(x).xp.log(_above_zero(x))
+        xp = backend(x).xp
+        inside = natural.linear * x + natural.power * xp.log(_above_zero(x))
+        return xp.where(x < 0, -np.inf, inside)
 
     def log_normalizer(self, natural: GammaNatural) -> Array:
         ops, concentration = backend(natural.linear), natural.power + 1
