@@ -140,7 +140,7 @@ def test_sites_that_have_no_mode_to_climb_to_are_refused(ppl):
             h = ppl.sample("h", ppl.dist.LogNormal(0.0, ppl.array([1, 1])).to_event(1))
             ppl.sample("v", ppl.ebm.LinearNormal(h, coders.D, 1.0), obs=v)
 
-    with pytest.raises(ValueError, match="'h' is discrete, or has spikes.*MeanFieldGuide"):
+    with pytest.raises(ValueError, match="'h' is SpikeAndSlab, so no gradient.*MeanFieldGuide"):
         codes_of(ppl, coders.model(ppl, Coder("spike")), coders.REAL_ROWS)
     with pytest.raises(ValueError, match="'h' is LogNormal.*BlockGibbs"):
         codes_of(ppl, positive, coders.REAL_ROWS)

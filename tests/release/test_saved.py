@@ -83,6 +83,7 @@ def test_a_checkpoint_goes_on_as_under_its_release(ppl, version, name, recorded,
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.quick
 def test_every_pickle_opens(ppl, version):
     """Quickly, so that a class that has moved is noticed on both hosts without the slow tests."""
     pytest.importorskip("sklearn")

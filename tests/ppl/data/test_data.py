@@ -94,7 +94,10 @@ BAD = {
     "no row axis": (np.ones(3), r"Site 'v'.*no row axis.*values\[None\]"),
     "an extra axis": (np.ones((4, 4, 3)), r"Site 'v' has the shape \(4, 3\).*\(4, 4, 3\)"),
     "grey levels": (ROWS * 255, r"Site 'v' is Bernoulli.*from 0 to 255.*ebm\.binarize"),
-    "fractions": (np.maximum(ROWS, [0, 0.5, 0]), "Site 'v' is Bernoulli.*other values between"),
+    "fractions": (
+        np.maximum(ROWS, [0, 0.5, 0]),
+        "Site 'v' is Bernoulli.*from 0 to 1, and the value at",
+    ),
     "spins": (2 * ROWS - 1, r"Site 'v' is Bernoulli.*from -1 to 1.*ebm\.Spin"),
     "wraps in int32": (ROWS + 2**32, "Site 'v' is Bernoulli"),
     "late NaN": (with_last_entry(np.nan), r"Site 'v' got 1 NaN.*\(4499, 2\).*ebm\.clamp"),
