@@ -73,3 +73,17 @@ print(os.environ.get("XLA_FLAGS"))
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, env=environment)
     assert (b"-reduce" in run.stdout) != has_started
     assert (b"computes some sums wrongly" in run.stderr) == has_started
+
+
+@pytest.mark.slow
+def test_a_small_glass_compiles_with_the_optimizer_that_the_other_tests_turn_off(on_numpyro):
+    code = """
+import numpy as np, ebmppl.numpyro as ebm
+rng = np.random.default_rng(0)
+glass = ebm.models.Ising((6, 6), rng.choice([-1, 1], 72), field=rng.normal(0, 0.1, (6, 6)))
+print(ebm.log_partition(glass, num_temperatures=200).method)
+"""
+    environment = {name: x for name, x in os.environ.items() if name != "XLA_FLAGS"}
+    command = [sys.executable, "-c", code]
+    run = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
+    assert run.stdout == "ais\n", run.stderr

@@ -115,7 +115,8 @@ def _is_fusable(key: RawKey) -> bool:
 @functools.partial(jax.jit, static_argnums=1)  # so that it is traced and lowered once a shape
 def _random_words(key: RawKey, shape: Shape) -> tuple[Array, Array]:
     """Two arrays of random uint32 words, each of `shape`."""
-    words = jax.random.key_data(key)
+    # With a split and a draw from its key fused into one kernel, LLVM can fail to finish compiling.
+    words = materialized(jax.random.key_data(key))
     counter = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
     return threefry((words[0], words[1]), (jnp.zeros_like(counter), counter))
 
