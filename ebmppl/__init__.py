@@ -13,6 +13,7 @@ from ebmppl.errors import DivergenceError, EbmpplWarning, FitInterrupted
 from ebmppl.kernels.custom import Transition
 from ebmppl.moved import answer_to_old_names
 from ebmppl.partition.estimate import Estimate
+from ebmppl.posteriors.ranking import Modes
 from ebmppl.ppl.stacking.pretraining import Stack
 from ebmppl.ppl.training.result import FitResult
 
@@ -26,6 +27,7 @@ __all__ = [
     "Estimate",
     "FitInterrupted",
     "FitResult",
+    "Modes",
     "Problem",
     "Report",
     "Stack",

@@ -13,9 +13,8 @@ from ebmppl.density.batch import Batch
 from ebmppl.density.graph import sweep_order
 from ebmppl.density.shift import Shift
 from ebmppl.density.target import Target, Values
-from ebmppl.density.terms import Layer
+from ebmppl.kernels.ascent import climbed_layer
 from ebmppl.kernels.base import Info, Kernel, Tune, batch_shape_of
-from ebmppl.kernels.conditional import redraw
 
 _MAX_VALUES = 2**28
 
@@ -113,8 +112,7 @@ class Herding(Kernel[HerdingState, Batch | None]):
         def sweep(_: Any, values: Values) -> Values:
             values = dict(values)
             for name in sweep_order(target):
-                layer, coupling = target.conditional(name, values), target.self_coupling(name)
-                values[name], _ = redraw(key, layer, coupling, values[name], choose=_mode)
+                values[name] = climbed_layer(key, target, values, name)
             return values
 
         return target.ops.loop(self.num_steps if target.couplings else 1, sweep, values)
@@ -128,10 +126,6 @@ def _means(target: Target, data: Values, chains: Shape) -> Values:
             middle = np.tile(layer.family.states.mean(0), layer.num_groups)
             means[layer.name] = target.ops.asarray(middle, target.offset)
     return {name: x[None] if chains else x for name, x in means.items()}
-
-
-def _mode(layer: Layer, key: Key, batch_shape: Shape) -> Array:
-    return layer.mode(batch_shape)
 
 
 def _best(target: Target, rows: Values, scores: Array) -> Values:

@@ -36,6 +36,7 @@ from ebmppl.ppl.language import saving as _saving
 from ebmppl.ppl.language.convolution import Convolution as Convolution
 from ebmppl.ppl.language.edge_list import EdgeList as EdgeList
 from ebmppl.ppl.sampling import denoising_chain, exchange, non_invariant, sweeps, tempering
+from ebmppl.ppl.sampling import find_modes as _find_modes
 from ebmppl.ppl.sampling import run_chains as _run_chains
 from ebmppl.ppl.stacking import pretraining as _pretraining
 from ebmppl.ppl.stacking import probe
@@ -55,6 +56,7 @@ freeze = _bind(_HOST, _freezing.freeze)
 normalized = _bind(_HOST, _normalizing.normalized)
 explain = _bind(_HOST, _explain.explain)
 run_chains = _bind(_HOST, _run_chains.run_chains)
+find_modes = _bind(_HOST, _find_modes.find_modes)
 binarize = _bind(_HOST, _binarize.binarize)
 fit = _bind(_HOST, _fit.fit)
 pretrain = _bind(_HOST, _pretraining.pretrain)
