@@ -13,13 +13,12 @@ from ebmppl.density.families import choice
 from ebmppl.density.paths import between
 from ebmppl.density.target import Target, Values
 from ebmppl.kernels.ascent import alternatives, ascent_sweep
-from ebmppl.kernels.base import ChainState, compiled_first_values, stepped
+from ebmppl.kernels.base import ChainState, Info, compiled_first_values, stepped
 from ebmppl.kernels.moves import given_the_rest
 from ebmppl.kernels.sweeps import BlockGibbs
 
 _KERNEL = BlockGibbs()
-_STEPS_PER_REPORT = 50
-_MAX_SWEEPS, _PILOT_SWEEPS = 200, 2
+_MAX_SWEEPS, _QUENCH_SWEEPS = 200, 3
 _NUM_PROBES = 8
 
 _HOT, _COLD = 1.0, 12.0
@@ -44,20 +43,22 @@ def anneal(
     and whether they had all stopped climbing. `report` is told of the sweeps as they are made.
     """
     ops = target.ops
-    start_key, pilot_key, climb_key, key = ops.split(key, 4)
-    values = compiled_first_values(start_key, target, batch_shape, {})
-    if any(layer.family.is_discrete for layer in target.layers):
-        hot, cold = np.log(_beta_range(pilot_key, target, values))
-        rate = (cold - hot) / max(num_temperatures - 1, 1)
-        ladder = ops.asarray(hot, target.offset), ops.asarray(rate, target.offset)
-        state = _KERNEL.init(target, values, None)
-        for done in range(0, num_temperatures, _STEPS_PER_REPORT):
-            count = min(_STEPS_PER_REPORT, num_temperatures - done)
-            key, state = _cooled(key, target, state, ladder, done, count)
-            report(count)
-        values = state.values
-    else:  # a Gaussian has one mode, which the climb solves for
+    start_key, probe_key, climb_key, key = ops.split(key, 4)
+    starts = compiled_first_values(start_key, target, batch_shape, {})
+    quenched = _climbed(climb_key, target, starts, _QUENCH_SWEEPS)[0]
+    if not any(layer.family.is_discrete for layer in target.layers):
         report(num_temperatures)
+        return quenched, True  # a Gaussian has one mode, which the climb has solved for
+    hot, cold = _beta_range(probe_key, target, quenched)
+    flat, state = _flat(target), _KERNEL.init(target, starts, None)
+    for beta in np.geomspace(hot, cold, num_temperatures):
+        tempered = _compiled_between(flat, target, ops.asarray(np.asarray(beta), target.offset))
+        key, state, _ = _stepped(key, tempered, state)
+        report(1)
+    annealed = _climbed(climb_key, target, state.values, _MAX_SWEEPS)[0]
+    # Slow cooling favours wide basins, so a climb from the start may have found a higher peak.
+    is_higher = (scores_of(target, quenched) > scores_of(target, annealed))[..., None]
+    values = {name: ops.xp.where(is_higher, quenched[name], x) for name, x in annealed.items()}
     return _climbed(climb_key, target, values, _MAX_SWEEPS)
 
 
@@ -66,25 +67,23 @@ def rounding_error(scores: np.ndarray) -> np.ndarray:
     return _ROUNDING * np.finfo(scores.dtype).eps * abs(scores)
 
 
+def _flat(target: Target) -> Target:
+    """The constant density. Beyond β = 1, any other reference could move the modes."""
+    ops, like = target.ops, target.offset
+    blanks = (
+        x.with_natural(x.family.blank(ops.asarray(np.zeros(x.size), like))) for x in target.layers
+    )
+    return Target(tuple(blanks), (), ops.asarray(0, like))
+
+
 @compiled()
-def _cooled(
-    key: Key, target: Target, state: ChainState, ladder: tuple[Array, Array], done: Any, count: Any
-) -> tuple[Key, ChainState]:
-    """Take `count` sweeps after the first `done`. `ladder` is the first log β and its rise."""
-    ops, (hot, rate) = target.ops, ladder
-    # Beyond β = 1, any other reference would be divided out, and could move the modes.
-    zeros = [ops.asarray(np.zeros(x.size), target.offset) for x in target.layers]
-    layers = (x.with_natural(x.family.blank(z)) for x, z in zip(target.layers, zeros, strict=True))
-    flat = Target(tuple(layers), (), ops.asarray(0, target.offset))
-
-    def step(i: Any, carry: tuple[Key, ChainState]) -> tuple[Key, ChainState]:
-        key, step_key = ops.split(carry[0])
-        tempered = between(flat, target, ops.xp.exp(hot + rate * (done + i)))
-        return key, stepped(step_key, tempered, _KERNEL, carry[1], True)[0]
-
-    return ops.loop(count, step, (key, state))
+def _stepped(key: Key, target: Target, state: ChainState) -> tuple[Key, ChainState, Info]:
+    """Take one sweep. In a compiled loop over β, XLA was seen never to finish compiling it."""
+    key, step_key = target.ops.split(key)
+    return key, *stepped(step_key, target, _KERNEL, state, True)
 
 
+_compiled_between = compiled()(between)
 _compiled_sweep = compiled()(ascent_sweep)
 
 
@@ -101,11 +100,10 @@ def _climbed(key: Key, target: Target, values: Values, max_sweeps: int) -> tuple
 def _beta_range(key: Key, target: Target, values: Values) -> np.ndarray:
     """The first and the last β of each row, shaped (2, *rows), from the model's own scale.
 
-    A group's gap is the log density that it loses by taking its second best state. Near local
-    modes, the largest gap should be easy to cross at first, and nearly all should be hard at last.
+    A group's gap is the log density that it loses by taking its second best state, at `values`
+    near local modes. The largest gap should be easy to cross at first, and nearly all hard at last.
     """
-    climb_key, *keys = target.ops.split(key, 1 + _NUM_PROBES)
-    values = _climbed(climb_key, target, values, _PILOT_SWEEPS)[0]
+    keys = target.ops.split(key, _NUM_PROBES)
     probes = [target.ops.to_numpy(x) for k in keys for x in _probed(k, target, values)]
     second, best = np.concatenate([np.sort(x, axis=0)[-2:] for x in probes], axis=1)
     with np.errstate(invalid="ignore"):

@@ -133,8 +133,8 @@ def _warn_if_rare(scores: np.ndarray) -> None:
         where = f" in {num_rare} of {finds.size} rows" if finds.ndim else ""
         warn(
             f"Fewer than {_MIN_FINDS} of the {len(scores)} chains reached the best log density "
-            f"found{where}, so a better state probably exists. Raise num_temperatures, or else "
-            "num_chains."
+            f"found{where}, so a better state probably exists. Raise num_temperatures for a large "
+            "model, or num_chains for a small one."
         )
 
 

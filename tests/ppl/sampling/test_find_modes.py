@@ -56,6 +56,14 @@ def test_normal_sites_end_where_the_gradient_is_zero_and_above_the_whole_grid(pp
             assert_close(up, down)
 
 
+def test_a_gaussian_has_one_mode(ppl):
+    graph = zoo.graph({"v": ("normal", 3)}, "vv")
+    units, W = graph.layers["v"], graph.weights["v", "v"]
+    modes = find(ppl, zoo.model(ppl, graph), num_chains=2)
+    precision = np.eye(3) / units.scale**2 - W - W.T
+    assert_close(modes.values["v"], [np.linalg.solve(precision, units.bias / units.scale**2)])
+
+
 @pytest.mark.quick
 def test_each_row_gets_its_own_modes_and_clamped_units_stay(ppl):
     graph, rows = zoo.RBM, np.array([[1, np.nan, np.nan], [0, 1, 0], [np.nan] * 3])
