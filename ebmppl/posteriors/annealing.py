@@ -78,7 +78,7 @@ def _flat(target: Target) -> Target:
 
 @compiled()
 def _stepped(key: Key, target: Target, state: ChainState) -> tuple[Key, ChainState, Info]:
-    """Take one sweep. In a compiled loop over β, XLA was seen never to finish compiling it."""
+    """Take one sweep, and return the next key too."""
     key, step_key = target.ops.split(key)
     return key, *stepped(step_key, target, _KERNEL, state, True)
 
