@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -41,12 +41,12 @@ def _blanked(layer: Layer) -> Layer:
 
 def own_reference(target: Target) -> Target:
     """A reference of each layer's own distribution, made proper: a directed model's prior."""
-    return _normalized([made_proper(layer, _HOT_SCALE) for layer in target.layers])
+    return normalized([made_proper(layer, _HOT_SCALE) for layer in target.layers])
 
 
 def broad_reference(target: Target, chosen: Mapping[str, Natural]) -> Target:
     """A normalized target with no couplings. Layers that are not `chosen` favour no mode."""
-    return _normalized(
+    return normalized(
         [
             x.with_natural(chosen[x.name]) if x.name in chosen else broadened(x, _HOT_SCALE)
             for x in target.layers
@@ -80,9 +80,9 @@ def matched_reference(target: Target, moments: Mapping[str, Moments]) -> Target:
         natural = layer.family.matched(layer.natural, moments[layer.name], is_shifted)
         return made_proper(layer, _HOT_SCALE) if natural is None else layer.with_natural(natural)
 
-    return _normalized([matched(layer) for layer in target.layers])
+    return normalized([matched(layer) for layer in target.layers])
 
 
-def _normalized(layers: list[Layer]) -> Target:
+def normalized(layers: Sequence[Layer]) -> Target:
     """The target of these independent layers, with the offset that makes its mass 1."""
     return Target(tuple(layers), (), -total(layer.log_normalizer() for layer in layers))

@@ -13,7 +13,8 @@ from ebmppl.density.paths import Geometric
 from ebmppl.density.references import own_reference
 from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
-from ebmppl.partition.methods import Settings, annealed, summarized
+from ebmppl.partition.methods import annealed, summarized
+from ebmppl.partition.settings import Settings
 from ebmppl.posteriors import bound
 from ebmppl.posteriors.amortized import log_weight
 from ebmppl.posteriors.base import VariationalInference, WeightedInference
@@ -29,7 +30,7 @@ def annealed_bound(batches: Iterable[Batch], settings: Settings) -> Estimate:
     """
     first = next(batches := iter(batches))
     blocks = (x.posterior.broadcast(x.rows) for x in itertools.chain([first], batches))
-    betas = np.linspace(0, 1, settings.num_temperatures) ** _LADDER_POWER
+    betas = settings.even_ladder**_LADDER_POWER
     values, stderrs, _ = annealed(
         blocks, settings, lambda key, x: Geometric(own_reference(x), x), betas
     )

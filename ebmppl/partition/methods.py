@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
-from ebmppl.arrays import Array, Key, ProcessGroup, backend, compiled
+from ebmppl.arrays import Array, Key, backend, compiled
 from ebmppl.density import exact
 from ebmppl.density.batch import Batch
 from ebmppl.density.families import Moments
 from ebmppl.density.paths import Geometric, Polyline, TemperingPath
 from ebmppl.density.references import matched_reference
-from ebmppl.density.target import Target
-from ebmppl.errors import check_count, warn
+from ebmppl.density.target import Target, Values
+from ebmppl.errors import warn
 from ebmppl.partition import ais
 from ebmppl.partition.estimate import Estimate
+from ebmppl.partition.log_z import bridged
+from ebmppl.partition.settings import Settings
 
 _MIN_EFFECTIVE_SHARE = 0.1
 _MIN_EFFECTIVE_RUNS = 10
-_MAX_PILOT_CHAINS = 1000
+_MAX_PILOT_CHAINS, _CHECK_TEMPERATURES = 1000, 500
+_MAX_HALF_WIDTH = 1.0
 _MAX_STATE_VALUES = 2**22
 """The most unit values in one batch of AIS runs, where rows can be taken a few at a time."""
 
@@ -31,34 +33,6 @@ DataSummary = Callable[[], tuple[Batch, dict[str, Moments]]]
 """A function that returns some rows of the data, and the visible layers' moments over all rows."""
 
 _exact_log_mass = compiled()(exact.log_mass)
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The settings for estimating a log mass: the method, key, effort and processes."""
-
-    method: str
-    key: Key
-    num_chains: int
-    num_temperatures: int
-    progress_bar: bool
-    processes: ProcessGroup
-    """The process group that shares the chains."""
-
-    def __post_init__(self) -> None:
-        check_count("num_chains", self.num_chains, minimum=2)
-        check_count("num_temperatures", self.num_temperatures, minimum=2)
-
-    @property
-    def own_chains(self) -> slice:
-        """The chains that this process runs."""
-        return self.processes.share(int(self.num_chains), "num_chains")
-
-    def is_exact(self, target: Target) -> bool:
-        """Whether `target` will be summed exactly. Raises if that is asked for, but too costly."""
-        if self.method == "exact":
-            exact.check_feasible(target, "An exact log Z", 'Use method="ais".')
-        return self.method in ("auto", "exact") and exact.plan(target).is_feasible
 
 
 def estimate_log_mass(
@@ -91,12 +65,51 @@ def estimate_log_mass(
             return Polyline.through([*snapshots, target])
         return Geometric(reference(key, target), target)
 
-    betas = np.linspace(0, 1, settings.num_temperatures)
+    if not (first.batch_shape or snapshots or settings.method == "raise"):
+        return _searched(first, settings, data)
+    if settings.accuracy is not None:
+        raise ValueError(
+            'accuracy applies to one log Z for all rows, with neither a path nor method="raise". '
+            "Give num_temperatures instead."
+        )
     if settings.method == "raise":
-        return _reversed(first, settings, path, betas, data)
-    log_masses, stderrs, effective = annealed(blocks, settings, path, betas)
-    _warn_if_uneven(int(settings.num_chains), float(effective.min()))
-    return summarized(log_masses, stderrs, "ais", like)
+        estimate = _reversed(first, settings, path, settings.even_ladder, data)
+    else:
+        log_masses, stderrs, effective = annealed(blocks, settings, path, settings.even_ladder)
+        _warn_if_uneven(int(settings.num_chains), float(effective.min()))
+        estimate = summarized(log_masses, stderrs, "ais", like)
+    return estimate if first.batch_shape else _checked(estimate, first, settings, data)
+
+
+def _searched(target: Target, settings: Settings, data: DataSummary | None) -> Estimate:
+    """Anneal from the modes that a search finds, and warn if the result is rough."""
+    found = bridged(target, _rows(target, data), settings)
+    if not _warn_if_uneven(len(found.weights.log), float(found.weights.effective_size)):
+        _warn_if_wide(3 * found.stderr, settings)
+    return Estimate(found.value, found.stderr, "ais")
+
+
+def _checked(
+    estimate: Estimate, target: Target, settings: Settings, data: DataSummary | None
+) -> Estimate:
+    """An estimate that made no search for modes, unless a short one shows it to be too low."""
+    count = min(len(settings.even_ladder), _CHECK_TEMPERATURES)
+    found = bridged(target, _rows(target, data), replace(settings, num_temperatures=count))
+    if not estimate.interval[1] < max(found.value - 3 * found.stderr, found.lower_bound):
+        return replace(estimate, value=max(estimate.value, found.lower_bound))
+    how = "Reverse AIS" if settings.method == "raise" else "AIS along the path"
+    warn(
+        f"{how} put log Z at {estimate.value:.2f}, but it missed modes: annealing from those that "
+        f"a search found gives {found.value:.2f}, which is returned instead. For a closer "
+        'estimate, use method="ais" with no path.'
+    )
+    return Estimate(found.value, found.stderr, "ais")
+
+
+def _rows(target: Target, data: DataSummary | None) -> Values:
+    """Some of the data, for the layers of `target` that they observe."""
+    rows = {} if data is None else data()[0].filled(target.ops.key(0))
+    return {name: x for name, x in rows.items() if name in target.names}
 
 
 def _reversed(
@@ -125,16 +138,11 @@ def _reversed(
     visible = {name: ops.take(x, rows, axis=0) for name, x in batch.visible.items()}
     posterior = batch.model.given(visible)
     start = visible | (ais.pilot(start_key, posterior, (count,)).values if posterior.layers else {})
-    with _progress(len(betas), settings) as bar:
+    with settings.progress(len(betas)) as bar:
         ladder = np.append(1, betas[::-1])  # a first step at the target itself
         log = ais.anneal(key, path(pilot_key, target), count, ladder, bar.update, start).log
     log = np.concatenate(processes.gathered(log))
     return summarized(-log.mean(0), log.std(ddof=1) / len(log) ** 0.5, "raise", target.offset)
-
-
-def _progress(num_steps: int, settings: Settings) -> Any:
-    is_shown = settings.progress_bar and settings.processes.leads
-    return tqdm(total=num_steps, desc="anneal", unit="step", disable=not is_shown)
 
 
 def summarized(
@@ -158,7 +166,7 @@ def annealed(
     """
     processes, share, found = settings.processes, settings.own_chains, []
     key, num_chains = processes.own_key(settings.key), share.stop - share.start
-    with _progress(0, settings) as bar:
+    with settings.progress(0) as bar:
         for target in (x for block in blocks for x in _parts(block, int(settings.num_chains))):
             bar.total += len(betas) - 1
             key, pilot_key, run_key = backend(key).split(key, 3)
@@ -182,11 +190,22 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _warn_if_uneven(num_chains: int, effective: float) -> None:
-    """Warn if a few runs hold most of the importance weight."""
-    if effective < max(_MIN_EFFECTIVE_SHARE * num_chains, min(_MIN_EFFECTIVE_RUNS, num_chains / 2)):
+def _warn_if_uneven(num_chains: int, effective: float) -> bool:
+    """Warn if a few runs hold most of the importance weight, and return whether they do."""
+    enough = max(_MIN_EFFECTIVE_SHARE * num_chains, min(_MIN_EFFECTIVE_RUNS, num_chains / 2))
+    if is_uneven := effective < enough:
         warn(
             f"A few AIS weights dominate: the {num_chains} runs count for only {effective:.1f} of "
             "equal weight. log Z may be too low, and a likelihood too high, by more than the "
             "standard error says. Raise num_temperatures."
+        )
+    return is_uneven
+
+
+def _warn_if_wide(half_width: float, settings: Settings) -> None:
+    """Warn if the interval is wider than was asked for, or than a published result can bear."""
+    if not half_width <= (settings.accuracy or _MAX_HALF_WIDTH):
+        warn(
+            f"AIS knows log Z only to within {half_width:.2g} nats. Raise num_chains, or give a "
+            "large num_temperatures."
         )

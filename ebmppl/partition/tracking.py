@@ -20,7 +20,7 @@ from ebmppl.density.references import matched_reference, own_reference
 from ebmppl.density.target import Target, Values
 from ebmppl.kernels.base import ChainState, compiled_advance, compiled_start
 from ebmppl.kernels.sweeps import BlockGibbs
-from ebmppl.partition import ais, mixture
+from ebmppl.partition import ais, near_data
 from ebmppl.partition.estimate import Estimate
 
 _RUNS = (100,)
@@ -145,9 +145,9 @@ class Tracker:
 
     def _near_the_data(self, target: Target, visible: Values, followed: list[_Runs]) -> list[_Runs]:
         """A list of one set of runs drawn near the data, or of none if that doesn't apply."""
-        if not (followed and self._strikes < _MAX_STRIKES and mixture.applies(target, visible)):
+        if not (followed and self._strikes < _MAX_STRIKES and near_data.applies(target, visible)):
             return []
-        values, log_weights = mixture.weighted_draws(self._next_key(), target, visible)
+        values, log_weights = near_data.weighted_draws(self._next_key(), target, visible)
         near = _Runs(followed[0].target, values, self._ops.to_numpy(log_weights).astype(float))
         is_hopeless = near.estimate.value < followed[0].estimate.value - _HOPELESS
         self._strikes = self._strikes + 1 if is_hopeless else 0

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from ebmppl.arrays import backend
+from ebmppl.arrays import backend, tree_map
 from ebmppl.density.families import BY_DISTRIBUTION
 from ebmppl.density.families.bernoulli import Bernoulli
 from ebmppl.density.families.gamma import Gamma
@@ -51,6 +51,9 @@ def test_its_normalizer_moments_mode_and_draws_are_those_of_its_density(
     assert_close(family.mean(natural), mean)
     assert_close(family.variance(natural), variance)
     assert_close(family.mode(natural), points[probs.argmax()], STEP)
+    halved = tree_map(lambda x: ppl.xp.stack([x, x / 2]), natural)
+    tilt = np.asarray(family.total_tilt(natural, ppl.array(points)))
+    assert_close(family.pairwise_tilt(halved, ppl.array(points)), np.c_[tilt, tilt / 2])
     key = backend(natural.linear).key(0)
     draws = np.asarray(family.sample(key, natural, (NUM_DRAWS, family.group_size)))
     assert family.contains(draws).all()

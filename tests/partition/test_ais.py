@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 
@@ -61,8 +63,18 @@ def test_the_reference_follows_the_means_and_not_the_biases(ppl, has_data):
     assert abs(z.value - graph.table().log_mass) < (Z * z.stderr or unseen_share(1000))
 
 
+@pytest.mark.slow
+def test_a_glass_on_a_short_ladder_is_within_its_error_or_warns(ppl):
+    model = zoo.model(ppl, zoo.graph({"v": ("spin", 30), "h": ("spin", 30)}, "vh", strength=1.0))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ebmppl.EbmpplWarning)
+        rough = ais(ppl, model, num_temperatures=3)
+    close = ais(ppl, model, num_temperatures=1000)
+    assert caught or abs(rough.value - close.value) < Z * np.hypot(rough.stderr, close.stderr)
+
+
 def test_dominant_weights_bring_a_warning(ppl):
-    graph = zoo.graph({"v": ("spin", 30), "h": ("spin", 30)}, "vh", strength=1.0)
+    graph = zoo.graph({"v": ("spin", 100), "h": ("spin", 100)}, "vh", strength=1.0)
     with pytest.warns(ebmppl.EbmpplWarning, match="weights dominate.*num_temperatures"):
         ais(ppl, zoo.model(ppl, graph), num_temperatures=3)
 

@@ -11,6 +11,12 @@ from tests.checks import ALPHA, assert_close
 from tests.release import signatures
 from tests.release.common import QUIET, RBM_PARAMS, SAVED, VERSIONS, read_record
 
+# Defaults that set only how hard the library works for the same quantity, and that it now chooses.
+RETUNED = {
+    "log_partition: the default of num_chains was 100, and is None",
+    "log_partition: the default of num_temperatures was 10000, and is None",
+}
+
 
 def test_the_first_releases_samples_are_there():
     assert "0.1.0" in VERSIONS
@@ -30,6 +36,7 @@ def test_every_released_name_takes_the_calls_that_it_took(version, module_name):
             found += [f"{name}: {x}" for x in signatures.breaks(recorded, getattr(module, name))]
         else:
             found.append(f"{name} is gone")
+    found = [x for x in found if x not in RETUNED]
     assert not found, "\n".join(found)
 
 

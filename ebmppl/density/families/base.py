@@ -39,7 +39,7 @@ def plus(natural: Natural, increment: Increment) -> Natural:
 class Moments(NamedTuple):
     """The mean and variance of each unit over `size` draws, in NumPy."""
 
-    size: int
+    size: int | np.ndarray
     mean: np.ndarray
     variance: np.ndarray
 
@@ -177,6 +177,10 @@ class Family(ABC):
     def total_tilt(self, natural: Natural, x: Array) -> Array:
         """The term η · T(x), summed over the units."""
         return self.tilt(natural, x).sum(-1)
+
+    def pairwise_tilt(self, natural: Natural, x: Array) -> Array:
+        """`total_tilt` under each of several sets of parameters, shaped (..., sets)."""
+        return self.total_tilt(natural, x[..., None, :])
 
     @abstractmethod
     def log_normalizer(self, natural: Natural) -> Array:

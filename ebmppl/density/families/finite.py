@@ -56,6 +56,9 @@ class Finite(Family):
     def total_tilt(self, natural: Linear, x: Array) -> Array:
         return x @ natural.linear if natural.linear.ndim == 1 else super().total_tilt(natural, x)
 
+    def pairwise_tilt(self, natural: Linear, x: Array) -> Array:
+        return x @ natural.linear.mT
+
     def contains(self, x: Array) -> Array:
         states = self.states if isinstance(x, np.ndarray) else backend(x).asarray(self.states, x)
         return (self.grouped(x)[..., None, :] == states).all(-1).any(-1)
@@ -156,6 +159,8 @@ def choice(key: Key, logits: Array, shape: Shape) -> Array:
     return ops.xp.argmax(logits + gumbel, axis=-1, keepdims=True)
 
 
-def log_odds(share: np.ndarray, baseline: np.ndarray | float, count: int) -> np.ndarray:
+def log_odds(
+    share: np.ndarray, baseline: np.ndarray | float, count: int | np.ndarray
+) -> np.ndarray:
     """The log of a ratio of shares of `count` draws, kept finite by one imagined draw of each."""
     return np.log1p(count * share) - np.log1p(count * baseline)

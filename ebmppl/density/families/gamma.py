@@ -50,6 +50,9 @@ class Gamma(Family):
         inside = natural.linear * x + natural.power * xp.log(_above_zero(x))
         return xp.where(x < 0, -np.inf, inside)
 
+    def pairwise_tilt(self, natural: GammaNatural, x: Array) -> Array:
+        return x @ natural.linear.mT + backend(x).xp.log(_above_zero(x)) @ natural.power.mT
+
     def log_normalizer(self, natural: GammaNatural) -> Array:
         ops, concentration = backend(natural.linear), natural.power + 1
         log_rate = ops.xp.log(ops.xp.clip(-natural.linear, min=0.0))

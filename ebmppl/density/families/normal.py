@@ -62,6 +62,9 @@ class Normal(Family):
     def tilt(self, natural: NormalNatural, x: Array) -> Array:
         return (natural.linear - 0.5 * natural.precision * x) * x
 
+    def pairwise_tilt(self, natural: NormalNatural, x: Array) -> Array:
+        return x @ natural.linear.mT - 0.5 * (x * x) @ natural.precision.mT
+
     def log_normalizer(self, natural: NormalNatural) -> Array:
         linear, precision = natural
         log_precision = backend(linear).xp.log(precision)

@@ -50,7 +50,7 @@ class OneHot(Finite):
     def matching_bias(self, moments: Moments) -> np.ndarray:
         on = self.grouped(moments.mean)
         baseline = 1 - on.sum(-1, keepdims=True) if self.allow_off else 1 / self.num_units
-        return log_odds(on, baseline, moments.size).reshape(moments.mean.shape)
+        return log_odds(on, baseline, np.expand_dims(moments.size, -1)).reshape(moments.mean.shape)
 
     def contains(self, x: Array) -> Array:
         groups = self.grouped(x)

@@ -80,6 +80,9 @@ class SpikeAndSlab(Family):
     def tilt(self, natural: SlabNatural, x: Array) -> Array:
         return _SLAB.tilt(natural.slab, x) + natural.gate * (x != 0)
 
+    def pairwise_tilt(self, natural: SlabNatural, x: Array) -> Array:
+        return _SLAB.pairwise_tilt(natural.slab, x) + Statistic.SPIKE.of(x) @ natural.gate.mT
+
     def spike_logits(self, natural: SlabNatural) -> Array:
         return self.grouped(natural.gate + _SLAB.log_normalizer(natural.slab)).sum(-1)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from ebmppl.density.target import Target
 from ebmppl.errors import check_choice
 from ebmppl.partition.bounds import annealed_bound, guided_bound
 from ebmppl.partition.estimate import Estimate
-from ebmppl.partition.methods import Settings, estimate_log_mass
+from ebmppl.partition.methods import estimate_log_mass
+from ebmppl.partition.settings import Settings
 from ebmppl.posteriors.base import VariationalInference, WeightedInference
 from ebmppl.ppl.evaluation.codes import read_dataset
 from ebmppl.ppl.guides.base import BoundGuide
@@ -34,7 +36,7 @@ from ebmppl.ppl.tracing.dataset_reader import (
 )
 
 _METHODS = ["auto", "exact", "ais", "raise"]
-_NUM_CHAINS, _NUM_TEMPERATURES = 100, 10_000
+_NUM_CHAINS, _NUM_DRAWS = 200, 100
 _ROW_CHAINS, _ROW_TEMPERATURES = 16, 500
 _SPARE_KEY = 3
 """The index of the first split key that is free, since the work on log Z takes three."""
@@ -62,8 +64,9 @@ def log_partition(
     data: Any = None,
     seed: Any = None,
     *,
-    num_chains: int = _NUM_CHAINS,
-    num_temperatures: int = _NUM_TEMPERATURES,
+    num_chains: int | None = None,
+    num_temperatures: int | None = None,
+    accuracy: float | None = None,
     path: Sequence[Params] | None = None,
     missing: str = "raise",
     distributed: bool = False,
@@ -74,16 +77,23 @@ def log_partition(
     Each layer's own distribution is normalized, so for an RBM this is the textbook log Z minus the
     softplus sums of both biases.
 
+    AIS first searches for the model's modes, and anneals from a mixture around them and back again.
+    Its result is never below a mean-field bound, where the model has one.
+
     Args:
         model: a model function with its parameters bound.
         method: "exact", "ais", or "auto", which is exact if that needs at most 2^25 states. Or
-            "raise", for reverse AIS from rows of `data`, which errs high where AIS errs low.
-        data: rows like those that the model was trained on. AIS starts from their means, and
-            without them from a pilot run's. A model with covariates needs them, and has a log Z
-            for each row.
+            "raise", for reverse AIS from rows of `data`, which errs high if the model's mass lies
+            near those rows.
+        data: rows like those that the model was trained on, near which to look for its modes. A
+            model with covariates needs them, and has a log Z for each row.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
-        num_chains: the number of AIS runs.
-        num_temperatures: the number of distributions on AIS's path, both ends included.
+        num_chains: the number of AIS runs, 200 by default.
+        num_temperatures: the number of distributions on AIS's path, both ends included. By default
+            it grows until the interval reaches 0.25 nat to either side, or up to 5,000 in all. With
+            covariates, a `path` or "raise", the default is 10,000.
+        accuracy: that half-width in nats, in place of `num_temperatures`. AIS then takes up to
+            200,000 steps, and warns if those are too few.
         path: values of the params, such as `result.snapshots`, for AIS to pass through on its way
             to the model's own. The first should have weights near 0.
         missing: "marginalize" treats NaN entries as unobserved.
@@ -93,9 +103,10 @@ def log_partition(
     check_choice("method", method, _METHODS)
     processes = ProcessGroup.of(host.ops, distributed)
     key = processes.shared_key(make_key(host, seed))
-    settings = Settings(method, key, num_chains, num_temperatures, progress_bar, processes)
+    chains = _NUM_CHAINS if num_chains is None else num_chains
+    settings = Settings(method, key, chains, num_temperatures, progress_bar, processes, accuracy)
     snapshots = checked_path(host, path)
-    alike = {"method": method, "numbers": (num_chains, num_temperatures, len(snapshots))}
+    alike = {"method": method, "numbers": (chains, num_temperatures, accuracy, len(snapshots))}
     if data is None:
         check_same_model(processes, whole := read_without_data(host, model), **alike)
         return estimate_log_mass([whole.batch.core], settings, None, _cores(snapshots, whole))
@@ -115,6 +126,7 @@ def log_likelihood(
     guide: BoundGuide | None = None,
     num_chains: int | None = None,
     num_temperatures: int | None = None,
+    accuracy: float | None = None,
     path: Sequence[Params] | None = None,
     missing: str = "raise",
     distributed: bool = False,
@@ -132,13 +144,13 @@ def log_likelihood(
             one of sampling from it. "auto" is exact up to 2^16 states a row, or 2^12 with missing
             values. Beyond that it samples from `guide` if there is one, and else anneals a directed
             model and takes the mean-field bound of an undirected one. "raise" is "auto" with log Z
-            by reverse AIS, which tends to be conservative.
+            by reverse AIS.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         guide: a `MeanFieldGuide`, which is the default, or a trained `AmortizedGuide`.
-        num_chains: the number of AIS runs, or of draws from the guide. By default 100, but 16 runs
-            for each row's posterior.
+        num_chains: the number of AIS runs, or of draws from the guide. By default there are 200
+            runs for log Z, 16 for each row's posterior, and 100 draws.
         num_temperatures: as for `log_partition`; by default 500 for each row's posterior.
-        path, distributed: as for `log_partition`.
+        accuracy, path, distributed: as for `log_partition`.
         missing: "marginalize" treats NaN entries as unobserved, and scores the rest of each row.
         progress_bar: whether AIS shows one.
     """
@@ -147,17 +159,16 @@ def log_likelihood(
     log_z_key = processes.shared_key(make_key(host, seed))  # as log_partition's is, for this seed
     rows_key = host.ops.split(log_z_key, _SPARE_KEY + 1)[_SPARE_KEY]
 
-    def settings(method: str, key: Key, chains: int, temperatures: int) -> Settings:
+    def settings(method: str, key: Key, chains: int, temperatures: int | None) -> Settings:
         chains = chains if num_chains is None else num_chains
         temperatures = temperatures if num_temperatures is None else num_temperatures
         return Settings(method, key, chains, temperatures, progress_bar, processes)
 
-    for_log_z = settings(
-        method if method in _METHODS else "auto", log_z_key, _NUM_CHAINS, _NUM_TEMPERATURES
-    )
+    for_log_z = settings(method if method in _METHODS else "auto", log_z_key, _NUM_CHAINS, None)
+    for_log_z = replace(for_log_z, accuracy=accuracy)
     dataset_reader = read_dataset(host, model, data, guide, missing)
     snapshots = checked_path(host, path)
-    counts = num_chains, num_temperatures, len(dataset_reader.dataset), len(snapshots)
+    counts = num_chains, num_temperatures, accuracy, len(dataset_reader.dataset), len(snapshots)
     check_same_model(processes, dataset_reader.first, method=method, numbers=counts)
     for_log_z.is_exact(dataset_reader.first.batch.core)  # refuses before any work
     cores = _cores(snapshots, dataset_reader.first)
@@ -171,7 +182,7 @@ def log_likelihood(
         rows = annealed_bound(batches, settings(how, rows_key, _ROW_CHAINS, _ROW_TEMPERATURES))
     else:
         guided = _variational(guide or MeanFieldGuide.on(host)(model), dataset_reader.first)
-        rows = guided_bound(batches, guided, settings(how, rows_key, _NUM_CHAINS, 2))
+        rows = guided_bound(batches, guided, settings(how, rows_key, _NUM_DRAWS, 2))
     log_z = _log_partition_for(dataset_reader, for_log_z, cores)
     per_row = rows.per_row - (log_z.value if log_z.per_row is None else log_z.per_row)
     value = float(host.ops.to_numpy(per_row).mean(dtype=np.float64))
