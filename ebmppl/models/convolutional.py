@@ -129,7 +129,7 @@ class ConvolutionalDBN(Hosted, Stackable):
     Sites: "v", "h1", "h2" and so on. Params: "b", and "W1", "c1", "W2", "c2" and so on.
 
     Args:
-        layers: the `ConvolutionalRBM`s, from the bottom up. Each takes the pooled maps of the one
+        layers: the convolutional RBMs, from the bottom up. Each takes the pooled maps of the one
             below as its images.
     """
 
