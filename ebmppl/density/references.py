@@ -21,7 +21,7 @@ def made_proper(layer: Layer, scale: float) -> Layer:
     A sparse prior is proper, and is then the layer's only term.
     """
     if layer.prior is not None:
-        return _blanked(layer)
+        return blanked(layer)
     natural = layer.family.proper(layer.natural, scale)
     return layer if natural is layer.natural else layer.with_natural(natural)
 
@@ -29,12 +29,12 @@ def made_proper(layer: Layer, scale: float) -> Layer:
 def broadened(layer: Layer, scale: float) -> Layer:
     """The layer made proper, and changed so that it favours no mode."""
     if layer.prior is not None:
-        return _blanked(layer)
+        return blanked(layer)
     return layer.with_natural(layer.family.broad(layer.natural, scale))
 
 
-def _blanked(layer: Layer) -> Layer:
-    """The layer with natural parameters of 0, which leaves its prior as its only term."""
+def blanked(layer: Layer) -> Layer:
+    """The layer with natural parameters of 0, which leaves any prior as its only term."""
     like = layer.natural.linear
     return layer.with_natural(layer.family.blank(backend(like).asarray(np.zeros(layer.size), like)))
 
@@ -73,7 +73,7 @@ def matched_reference(target: Target, moments: Mapping[str, Moments]) -> Target:
 
     def matched(layer: Layer) -> Layer:
         if layer.prior is not None:
-            return _blanked(layer)
+            return blanked(layer)
         is_shifted = layer.name not in target.non_conjugate and all(
             c.is_bilinear for c in target.couplings if c.touches(layer.name)
         )

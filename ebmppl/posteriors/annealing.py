@@ -11,6 +11,7 @@ import numpy as np
 from ebmppl.arrays import Array, Key, Shape, compiled
 from ebmppl.density.families import choice
 from ebmppl.density.paths import between
+from ebmppl.density.references import blanked
 from ebmppl.density.target import Target, Values
 from ebmppl.kernels.ascent import alternatives, ascent_sweep
 from ebmppl.kernels.base import ChainState, Info, compiled_first_values, stepped
@@ -69,11 +70,7 @@ def rounding_error(scores: np.ndarray) -> np.ndarray:
 
 def _flat(target: Target) -> Target:
     """The constant density. Beyond β = 1, any other reference could move the modes."""
-    ops, like = target.ops, target.offset
-    blanks = (
-        x.with_natural(x.family.blank(ops.asarray(np.zeros(x.size), like))) for x in target.layers
-    )
-    return Target(tuple(blanks), (), ops.asarray(0, like))
+    return Target(tuple(map(blanked, target.layers)), (), target.ops.asarray(0, target.offset))
 
 
 @compiled()
