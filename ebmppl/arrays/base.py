@@ -216,6 +216,13 @@ class Backend(Protocol):
     def replayed(self, fn: F) -> F:
         """`fn` without its Python, where nothing is compiled. It must do the same at every call."""
 
+    def repeated(self, key: Key, fn: Callable[[Any, Any], T], fixed: Any) -> Callable[[Any], T]:
+        """`fn(fixed, moving)` as a function of `moving`, for a loop that calls it at every step.
+
+        On torch its operations are replayed, with any gradients and maps within it. So `fn` may
+        draw no random numbers, and hand no values to NumPy. No gradient passes through.
+        """
+
     def computation(self, fn: Callable[..., Any], *args: Any) -> Any:
         """A value that is equal for two calls that do the same operations with the same constants.
 

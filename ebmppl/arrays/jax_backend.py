@@ -370,6 +370,10 @@ def replayed(fn: F) -> F:
     return fn  # the loop around it is compiled whole
 
 
+def repeated(key: RawKey, fn: Callable[[Any, Any], T], fixed: Any) -> Callable[[Any], T]:
+    return functools.partial(fn, fixed)
+
+
 def computation(fn: Callable[..., Any], *args: Any) -> Any:
     return fingerprint(lambda *x: fn(*x), *args)  # or JAX would give an earlier trace of it
 

@@ -34,6 +34,7 @@ from ebmppl.arrays.torch_random import uniform as uniform
 from ebmppl.arrays.torch_recording import IS_RECORDING
 from ebmppl.arrays.torch_recording import computation as computation
 from ebmppl.arrays.torch_recording import replayed as replayed
+from ebmppl.arrays.torch_replay import repeated as repeated
 from ebmppl.arrays.torch_settings import precisely as precisely
 from ebmppl.arrays.torch_settings import thread_settings as thread_settings
 from ebmppl.arrays.torch_tracing import IS_TRACING
@@ -58,6 +59,11 @@ class _Key(torch.Generator):
     def bodies(self) -> torch_graphs.Bodies:
         """A graph draws from one key, and is dropped with it."""
         return torch_graphs.Bodies()
+
+    @functools.cached_property
+    def programs(self) -> dict[Hashable, Any]:
+        """The functions that `repeated` has recorded for loops that draw from this key."""
+        return {}
 
     def saved(self) -> dict[str, Any]:
         bulk = self.bulk_source.state if "bulk_source" in vars(self) else None

@@ -69,7 +69,7 @@ class Bodies:
         return fn(key, *args)
 
     def _body(self, fn: Callable[..., Any], args: Any) -> _Body:
-        signature = fn, tree_outline(args, _look)
+        signature = fn, tree_outline(args, look)
         body = self._bodies.pop(signature, None) or _Body(_PLAIN_CALLS << self._num_traces[fn])
         self._bodies[signature] = body  # the latest comes last
         if len(self._bodies) > _MAX_BODIES:
@@ -100,7 +100,7 @@ class Bodies:
             self._fail(repr(error))
             return fn(key, *args)
         result = fn(key, *args)
-        is_alike = tree_outline(result, _look) == tree_outline(body.example, _look)
+        is_alike = tree_outline(result, look) == tree_outline(body.example, look)
         if is_alike and agree(found, tensors_of(result)):
             body.graph, body.is_proven = graph, True
         else:
@@ -118,6 +118,6 @@ class Bodies:
             warn(f"A step could not be captured as a CUDA graph, so the run is slower: {why:.300}.")
 
 
-def _look(x: Any) -> Hashable:
+def look(x: Any) -> Hashable:
     """A leaf's part of a signature: a tensor's shape, dtype and device, or else the leaf itself."""
     return (x.shape, x.dtype, x.device) if torch.is_tensor(x) else x

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,8 @@ class Batch:
     """
     known: Values = field(default_factory=dict)
     """A mask of the known entries of each visible layer that has missing ones, which stand at 0."""
+    inputs: Any = None
+    """The model's arguments and params, if a caller's own guide or penalty is to see them."""
 
     @property
     def core(self) -> Target:

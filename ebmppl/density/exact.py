@@ -154,13 +154,13 @@ def log_mass(target: Target) -> Array:
     return peak + xp.log(mass)
 
 
-def means(target: Target, batch_shape: Shape) -> Values:
+def means(target: Target, batch_shape: Shape, keeps_gradient: bool = False) -> Values:
     """The mean of every unit, shaped (*batch_shape, size): the gradient of the log mass."""
     xp, normals = target.ops.xp, gaussian.coupled_normals(target)
     if is_sparse(target, normals) and not _cheapest(target).listed:  # so no determinant is needed
         joint = gaussian.joint(target, normals)
         found = joint.split(xp.broadcast_to(joint.mean, (*batch_shape, joint.mean.shape[-1])))
-        found |= means(target.given(found), batch_shape)
+        found |= means(target.given(found), batch_shape, keeps_gradient)
         return {name: found[name] for name in target.names}
 
     def summed_log_mass(linears: Values) -> Array:
@@ -168,7 +168,8 @@ def means(target: Target, batch_shape: Shape) -> Values:
         return log_mass(target.with_layers(layers)).sum()
 
     at = {x.name: xp.broadcast_to(x.natural.linear, (*batch_shape, x.size)) for x in target.layers}
-    return target.ops.grad(summed_log_mass, at) if at else {}
+    grad = target.ops.differentiable_grad if keeps_gradient else target.ops.grad
+    return grad(summed_log_mass, at) if at else {}
 
 
 def _closed_form(target: Target) -> Array:

@@ -82,9 +82,7 @@ class Link:
 
     def for_units(self, per_atom: Array) -> Array:
         """Repeat each filter's value wherever that filter is placed."""
-        if self.pattern is None:
-            return per_atom
-        return backend(per_atom).xp.repeat(per_atom, self.pattern.shape[0] // len(self.weight))
+        return per_atom if self.pattern is None else self.pattern.for_units(per_atom)
 
     def _times(self, weight: Array, x: Array, transposed: bool = False) -> Array:
         if self.pattern is None:

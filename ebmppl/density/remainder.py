@@ -39,6 +39,8 @@ class Function(Protocol):
         self, inputs: Any, values: dict[str, Array], names: tuple[str, ...]
     ) -> Conditional: ...
 
+    def without(self, names: tuple[str, ...]) -> Function: ...
+
 
 @array_tree
 @dataclass(frozen=True, eq=False)
@@ -65,11 +67,13 @@ class Remainder:
     leaves: tuple[str, ...] = field(default=(), metadata={"static": True})
     """The visible sites that are normalized, and on which nothing depends. They sum to 1."""
     has_other_terms: bool = field(default=True, metadata={"static": True})
-    """Whether there is any term but those of the `leaves`."""
+    """Whether there is any term but those of the `leaves` and the `sinks`."""
     conditionals: tuple[str, ...] = field(default=(), metadata={"static": True})
     """The `sites` in which the term is at most quadratic, when all the others are fixed."""
     gates: tuple[tuple[str, str], ...] = field(default=(), metadata={"static": True})
     """The pairs of a binary and a Normal conditional of which it takes only the product."""
+    sinks: tuple[str, ...] = field(default=(), metadata={"static": True})
+    """The `children` that are normalized, and on which nothing depends. They sum to 1 too."""
 
     @property
     def free_sites(self) -> tuple[str, ...]:
@@ -81,11 +85,19 @@ class Remainder:
         return replace(self, fixed=self.fixed | known)
 
     def without(self, leaves: Collection[str]) -> Remainder | None:
-        """The remainder with some free `leaves` summed out, or None if nothing is left of it."""
+        """The remainder with some free leaves and sinks summed out, or None if nothing is left."""
         if not leaves:
             return self
-        sites, kept = (tuple(n for n in x if n not in leaves) for x in (self.sites, self.leaves))
-        return replace(self, sites=sites, leaves=kept) if kept or self.has_other_terms else None
+        sites, kept, sinks = (
+            tuple(n for n in x if n not in leaves) for x in (self.sites, self.leaves, self.sinks)
+        )
+        if not (kept or sinks or self.has_other_terms):
+            return None
+        rest = replace(self, sites=sites, leaves=kept, sinks=sinks)
+        if not (gone := tuple(name for name in self.sinks if name in leaves)):
+            return rest
+        children = tuple(name for name in self.children if name not in gone)
+        return replace(rest, function=self.function.without(gone), children=children)
 
     def terms(self) -> Terms:
         """The offset, and the fields on the children that are free. Every site must be fixed."""

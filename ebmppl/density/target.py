@@ -167,7 +167,8 @@ class Target:
         """
         rest, leaves = self.remainder, []
         if rest is not None and rest.strength is None:
-            leaves = [n for n in rest.leaves if n not in rest.fixed and self[n].mask is None]
+            free = [name for name in (*rest.leaves, *rest.sinks) if name not in rest.fixed]
+            leaves = [name for name in free if self[name].is_bare and self[name].mask is None]
             rest = rest.without(leaves)
         needed = set() if rest is None else {*rest.sites, *rest.children}
         needed |= {name for c in self.couplings for name in (c.left, c.right)}

@@ -17,7 +17,9 @@ _BY_STATISTIC = {
         "ebm.ParallelTempering(ebm.BlockGibbs(model))."
     ),
     "fast_weight": "Use ebm.ParallelTempering(ebm.BlockGibbs(model)).",
-    "denoising_change": "Train the auto-encoder with more corruption.",
+    "untested_rejection": "Use ebm.ParallelTempering(ebm.BlockGibbs(model)).",
+    "acceptance_mala": "Raise thinning, or use ebm.ParallelTempering(ebm.BlockGibbs(model)).",
+    "denoising_change": "Train the auto-encoder with more corruption, or raise jacobian_noise.",
 }
 """The advice for each kernel that can't be wrapped, by a statistic that only it reports."""
 _FOR_A_HOSTS_KERNEL = "Raise the warm-up, or reparametrize the model so that it has one mode."

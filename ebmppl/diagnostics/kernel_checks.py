@@ -18,6 +18,8 @@ _MIN_ROUND_TRIPS = 100
 _MAX_AUXILIARY_CORRELATION, _MAX_NOISY_CORRELATION = 0.03, 0.15
 """Noisy steps are short, so auxiliary rows that lag do less harm to them."""
 _MAX_VARIANCE_ERROR = 0.1
+_MAX_UNTESTED_REJECTION = 0.02
+"""At this rate, the variance of a Normal comes out 10% too large along its narrowest direction."""
 _MAX_MOMENT_ERROR = 0.5
 """The largest moment error allowed to herding, in units of 1/√T.
 
@@ -32,8 +34,8 @@ def is_herding(stats: Stats) -> bool:
 def is_proposed(site: str, draws: np.ndarray, stats: Stats) -> bool:
     """Whether a site is updated by proposals, which can be rejected."""
     informed = {f"acceptance_gwg_{site}", f"acceptance_langevin_{site}"}
-    walks = {"acceptance_hmc", "acceptance_exchange"} if draws.dtype.kind == "f" else set()
-    return bool((informed | walks) & stats.keys())
+    walks = {"acceptance_hmc", "acceptance_mala", "acceptance_exchange"}
+    return bool((informed | walks if draws.dtype.kind == "f" else informed) & stats.keys())
 
 
 def findings(stats: Stats, is_nested: bool) -> Findings:
@@ -48,6 +50,8 @@ def findings(stats: Stats, is_nested: bool) -> Findings:
         yield from _herding(stats)
     if "auxiliary_correlation" in stats:
         yield from _exchange(stats)
+    if "untested_rejection" in stats:
+        yield from _unadjusted(stats["untested_rejection"].mean())
     if "fast_weight" in stats:
         yield (
             "FastWeights doesn't leave the model's distribution invariant. These draws tour its "
@@ -109,6 +113,15 @@ def _transitions(rate: float) -> Findings:
     if rate < _MIN_TRANSITION_RATE:
         finding = f"Only {rate:.1%} of the tempered transitions were accepted."
         yield Problem("transitions", finding, "Double num_temperatures, or use ParallelTempering.")
+
+
+def _unadjusted(rate: float) -> Findings:
+    """Check that unadjusted Langevin steps are short enough to add little bias."""
+    found = f"a Metropolis test would have rejected {rate:.1%} of them"
+    yield f"Langevin took unadjusted steps, which are approximate: {found}."
+    if not rate <= _MAX_UNTESTED_REJECTION:
+        finding = f"The unadjusted steps are long enough to bias the draws: {found}."
+        yield Problem("approximate", finding, "Lower Langevin's step_size, or pass adjusted=True.")
 
 
 def _jumps(rates: np.ndarray) -> Findings:

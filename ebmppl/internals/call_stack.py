@@ -13,3 +13,16 @@ def running(*functions: Any) -> FrameType | None:
     while frame and frame.f_code not in codes:
         frame = frame.f_back
     return frame
+
+
+def call_within(kind: type) -> tuple[Any, tuple[Any, Any]] | None:
+    """The model and its arguments, in the innermost method of a `kind` that was given them."""
+    frame = inspect.currentframe()
+    while frame:
+        names = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}
+        if {"self", "model", "args", "kwargs"} <= names:
+            own = frame.f_locals
+            if isinstance(own.get("self"), kind):
+                return own["model"], (own["args"], own["kwargs"])
+        frame = frame.f_back
+    return None

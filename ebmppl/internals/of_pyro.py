@@ -200,3 +200,11 @@ def untransformed() -> AbstractContextManager[Any]:
     import torch
 
     return torch._C._DisableFuncTorch()
+
+
+def written_by(operation: Any, args: Any) -> list[Any]:
+    """The positional arguments that an elementary operation of torch's writes to."""
+    if not operation._schema.is_mutable:
+        return []
+    pairs = zip(operation._schema.arguments, args, strict=False)
+    return [x for formal, x in pairs if formal.alias_info and formal.alias_info.is_write]

@@ -58,6 +58,10 @@ class Kernel(ABC, Generic[S, D]):
 
     is_invariant: ClassVar[bool] = True
     """Whether a step leaves the target's distribution as it is."""
+    is_approximate: ClassVar[bool] = False
+    """Whether a kernel that isn't invariant still comes near enough to the target to train with."""
+    needs_tuning: ClassVar[bool] = False
+    """Whether it is of no use until it has tuned itself."""
     can_be_a_block: ClassVar[bool] = True
     """Whether the state stays valid when another kernel changes the target between steps."""
     mixing_advice: ClassVar[str] = "Raise num_temperatures or num_steps, or train for less long."
@@ -71,7 +75,7 @@ class Kernel(ABC, Generic[S, D]):
     def step(self, key: Key, target: Target, state: S, tune: Tune) -> tuple[S, Info]:
         """Take one step, and return the next state and the step's statistics."""
 
-    def leap(self, key: Key, target: Target, state: S, count: Any) -> S | None:
+    def leap(self, key: Key, target: Target, state: S, count: Any, tune: Tune) -> S | None:
         """The state after `count` steps, if there is a quicker way than one at a time."""
         return None
 
@@ -83,6 +87,10 @@ class PlainKernel(Kernel[ChainState, Batch | None]):
 
     def init(self, target: Target, values: Values, data: Batch | None) -> ChainState:
         return ChainState(values, {})
+
+    def noise(self, key: Key, target: Target, batch_shape: Shape) -> Values:
+        """Values from which chains can start afresh."""
+        return first_values(key, target, batch_shape, {})
 
     @abstractmethod
     def reversed(self) -> PlainKernel:
@@ -144,7 +152,7 @@ def advance(
 ) -> tuple[Key, S]:
     """Take `count` steps. Returns the key to go on with, and the state."""
     ops, (next_key, leap_key) = backend(key), backend(key).split(key)
-    if (far := kernel.leap(leap_key, target, state, count)) is not None:
+    if (far := kernel.leap(leap_key, target, state, count, tune)) is not None:
         return next_key, far
 
     def step(_: Any, carry: tuple[Key, S]) -> tuple[Key, S]:
@@ -164,5 +172,5 @@ def compiled_advance(
 ) -> tuple[Key, S]:
     """Call `advance` from outside compiled code. A new count needs no new compilation."""
     next_key, leap_key = backend(key).split(key)
-    far = kernel.leap(leap_key, target, state, count)
+    far = kernel.leap(leap_key, target, state, count, tune)
     return _advance(key, target, kernel, state, count, tune) if far is None else (next_key, far)

@@ -98,7 +98,9 @@ class SwendsenWang(Sweep):
         usual = super().moves(target)
         return usual + clusters[::-1] if self.is_reversed else clusters + usual
 
-    def leap(self, key: Key, target: Target, state: ChainState, count: Any) -> ChainState | None:
+    def leap(
+        self, key: Key, target: Target, state: ChainState, count: Any, tune: Tune
+    ) -> ChainState | None:
         if self.is_reversed or (steps := ClusterSteps.of(target)) is None:
             return None
         noise, ops = target.ops.uniform(key, (8,), target.offset), target.ops

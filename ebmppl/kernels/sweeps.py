@@ -38,6 +38,14 @@ class Sweep(PlainKernel):
         """
         return [exact] if exact else [ManyChanges(site), OneChange(site)]
 
+    def follows_gradient(self, target: Target, name: str) -> bool:
+        """Whether the continuous layer `name` joins `continuous_move` though it could be drawn."""
+        return False
+
+    def continuous_move(self, target: Target, sites: tuple[str, ...], summed: Any) -> Move:
+        """The move of these continuous layers together, with the `summed` ones summed out."""
+        return Hamiltonian(sites, summed, self.num_leapfrog_steps)
+
     def reversed(self) -> Self:
         return replace(self, is_reversed=not self.is_reversed)
 
@@ -76,6 +84,8 @@ class Sweep(PlainKernel):
                     "exact conditional, and has none here (see ebm.explain). Use it only in "
                     "ebm.couple, with an ebm.EdgeList to couple it to itself; or make it Binomial."
                 )
+            is_gated = name in draws and draws[name].sites != (name,)
+            draw = None if self.follows_gradient(target, name) and not is_gated else draw
             moves += [draw] if draw else [SpikeJumps(name)] * target[name].family.has_spikes
             if draw is None or (name in normals and len(normals) > 1):
                 continuous.append(name)
@@ -84,7 +94,7 @@ class Sweep(PlainKernel):
             exact = [move.site for move in moves if isinstance(move, ExactDraw)]
             summed = _worth_summing(target, continuous, exact)
             moves = [x for x in moves if not (isinstance(x, ExactDraw) and x.site in summed)]
-            moves.append(Hamiltonian(tuple(continuous), summed, self.num_leapfrog_steps))
+            moves.append(self.continuous_move(target, tuple(continuous), summed))
         return [move.reversed() for move in reversed(moves)] if self.is_reversed else moves
 
 
@@ -125,7 +135,9 @@ class DiscreteLangevin(Sweep):
 class BlockGibbs(Sweep):
     """A sweep that draws each conjugate layer exactly from its conditional."""
 
-    def leap(self, key: Key, target: Target, state: ChainState, count: Any) -> ChainState | None:
+    def leap(
+        self, key: Key, target: Target, state: ChainState, count: Any, tune: Tune
+    ) -> ChainState | None:
         values = swept(key, target, state.values, count, self.is_reversed)
         return None if values is None else state._replace(values=values)
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from ebmppl.arrays import Array, Shape
+from ebmppl.density.operators import Stencil
 from ebmppl.errors import check_choice, check_count, check_positive
 from ebmppl.models.parts import (
     ONE,
@@ -48,13 +49,24 @@ class Filtered(Hosted):
         self.pooled_shape()
 
     def pooled_shape(self, pool_size: int = 1) -> Shape:
-        return map_shape(
-            stencil(tuple(self.image_shape), self._filter_shape, self.stride, pool_size, 1)
-        )
+        return map_shape(self._stencil(pool_size))
+
+    def _stencil(self, pool_size: int) -> Stencil:
+        image, filters = tuple(self.image_shape), self._filter_shape
+        return stencil(image, filters, self.stride, pool_size, 1, self._tile_size)
+
+    @property
+    def _tile_size(self) -> int:
+        return check_count("tile_size", getattr(self, "tile_size", 1))
 
     @property
     def _filter_shape(self) -> Shape:
-        return self.num_filters, self.image_shape[0], self.filter_size, self.filter_size
+        return (
+            self.num_filters * self._tile_size**2,
+            self.image_shape[0],
+            self.filter_size,
+            self.filter_size,
+        )
 
     def _flat_images(self, v: Array | None) -> Array | None:
         if v is None or v.ndim <= 2:
@@ -85,11 +97,13 @@ class ConvolutionalRBM(Filtered):
         pool_size: the side of a pool. At 1, the hidden units are Bernoulli.
         visible: "bernoulli", or "normal". The scale of Normal units is 1, unless the data are far
             from standardized. `fit` then fixes it at their deviation, as "data_scale".
+        tile_size: as for `Convolution`. "W" and "c" then have tile_size² times as many filters.
     """
 
     _: KW_ONLY
     pool_size: int = 1
     visible: str = "bernoulli"
+    tile_size: int = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,12 +123,9 @@ class ConvolutionalRBM(Filtered):
         self, below: Array, site: str, suffix: str, input_pool_size: int
     ) -> Array:
         host, pools = self.host, {"pool_size": self.pool_size, "input_pool_size": input_pool_size}
-        W = Convolution(
-            weight(host, f"W{suffix}", *self._filter_shape), self.image_shape, self.stride, **pools
-        )
-        c = host.ops.xp.repeat(
-            bias(host, f"c{suffix}", self.num_filters), math.prod(W.map_shape[1:])
-        )
+        filters = weight(host, f"W{suffix}", *self._filter_shape)
+        W = Convolution(filters, self.image_shape, self.stride, **pools, tile_size=self.tile_size)
+        c = W.stencil.for_units(bias(host, f"c{suffix}", len(filters)))
         logits = c.reshape(W.map_shape)
         if self.pool_size == 1:
             maps = bernoulli(host, site, logits)
@@ -180,11 +191,15 @@ class ConvolutionalSparseCoding(Filtered):
     Sites: "h" (num_filters, height, width), and "v", which is flat.
     Params: "D" (num_filters, channels · filter_size²), whose rows have length 1; and any
     "data_scale", as for `SparseCoding`.
+
+    Args:
+        tile_size: as for `Convolution`. "D" then has tile_size² times as many rows.
     """
 
     _: KW_ONLY
     prior_scale: float = ONE
     noise_scale: float = ONE
+    tile_size: int = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -192,11 +207,9 @@ class ConvolutionalSparseCoding(Filtered):
         check_positive("noise_scale", self.noise_scale)
 
     def __call__(self, v: Array | None = None) -> None:
-        host, atoms = (
-            self.host,
-            dictionary(self.host, self.num_filters, math.prod(self._filter_shape[1:])),
-        )
-        D = Convolution(atoms, self.image_shape, self.stride, filter_size=self.filter_size)
+        host, (count, *shape) = self.host, self._filter_shape
+        atoms, sizes = dictionary(host, count, math.prod(shape)), {"filter_size": self.filter_size}
+        D = Convolution(atoms, self.image_shape, self.stride, **sizes, tile_size=self.tile_size)
         unit = data_scale(host, measured_site(self.prior_scale, self.noise_scale))
         prior = host.dist.Laplace(0.0, unit * self.prior_scale * host.ops.xp.ones(D.map_shape))
         with data_plate(host, v):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
 from ebmppl.arrays import Array
 from ebmppl.errors import check_count
-from ebmppl.models.parts import by_column, weight
+from ebmppl.models.parts import by_column, topography, weight
 from ebmppl.ppl.host.hosted import Hosted
 from ebmppl.ppl.language.data_scale import column_scale, data_scale
 from ebmppl.ppl.language.primitives import data_plate
@@ -37,11 +37,11 @@ class _FactorModel(Hosted, ABC):
         b = host.param("b", xp.zeros(self.num_visible))
         noise = self._noise_scale()
         with data_plate(host, v):
-            h = host.sample("h", self._prior(xp.ones(self.num_factors)).to_event(1))
+            h = host.sample("h", self._prior(xp.ones(self.num_factors)))
             host.sample("v", host.our_dist.LinearNormal(h, D, noise, b), obs=v)
 
     def _prior(self, ones: Array) -> Any:
-        return self.host.dist.Normal(0.0, ones)
+        return self.host.dist.Normal(0.0, ones).to_event(1)
 
     @abstractmethod
     def _noise_scale(self) -> Array: ...
@@ -86,6 +86,7 @@ class FactorAnalysis(_FactorModel, StartsFromData):
         return {"D": scale * D, "noise_scale": scale * noise**0.5}
 
 
+@dataclass(frozen=True)
 class ICA(_FactorModel):
     """Independent component analysis with noise: h ~ Laplace(0, 1), v ~ Normal(h @ D + b, σ).
 
@@ -98,10 +99,25 @@ class ICA(_FactorModel):
     Sites: "h" (num_factors,) and "v" (num_visible,).
     Params: the mixing matrix "D" (num_factors, num_visible), "b" (num_visible,), and σ,
     "noise_scale" ().
+
+    Args:
+        group_size: above 1, it is topographic ICA (Hyvärinen, Hoyer and Inki 2001). The sources lie
+            on a square map that wraps round, and each square of this many shares its variance.
     """
 
+    _: KW_ONLY
+    group_size: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if check_count("group_size", self.group_size) > 1:
+            topography("num_factors", self.num_factors, self.group_size)
+
     def _prior(self, ones: Array) -> Any:
-        return self.host.dist.Laplace(0.0, ones)
+        if self.group_size == 1:
+            return self.host.dist.Laplace(0.0, ones).to_event(1)
+        groups = topography("num_factors", self.num_factors, self.group_size)
+        return self.host.our_dist.GroupLaplace(ones, groups=groups)
 
     def _noise_scale(self) -> Array:
         shared = self._scale_param((), 0.01 * data_scale(self.host, "v"))

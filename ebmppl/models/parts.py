@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ebmppl.arrays import Array, Key
+from ebmppl.density.overlapping import Groups, on_a_torus
 from ebmppl.density.room import check_room
+from ebmppl.errors import check_count
 from ebmppl.ppl.host.protocol import Host, Params, default_float
 from ebmppl.ppl.language.data_scale import DATA_SCALE, data_scale
 from ebmppl.ppl.language.distributions import unit_rows
@@ -45,6 +47,17 @@ def dictionary(host: Host, *shape: int) -> Array:
         return unit_rows(host.ops.normal(key, shape, default_float(host)))
 
     return host.param("D", random_atoms, host.our_dist.unit_norm)
+
+
+def topography(name: str, num_units: int, group_size: int) -> Groups:
+    """The groups of a square map of units that wraps round, or a refusal of these sizes."""
+    side, width = math.isqrt(num_units), math.isqrt(check_count("group_size", group_size))
+    if (side**2, width**2) != (num_units, group_size) or width >= side:
+        raise ValueError(
+            f"On a topographic map, {name} and a smaller group_size must both be squares, such as "
+            f"144 and 9, but they are {num_units} and {group_size}."
+        )
+    return Groups.of(on_a_torus(side, width))
 
 
 def layer(host: Host, name: str, distribution: Any, obs: Array | None = None) -> Array:

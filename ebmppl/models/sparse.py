@@ -8,10 +8,12 @@ from typing import Any
 
 from ebmppl.arrays import Array
 from ebmppl.errors import check_choice, check_count, check_fraction, check_positive
-from ebmppl.models.parts import ONE, by_column, dictionary, measured_site
+from ebmppl.models.parts import ONE, by_column, dictionary, measured_site, topography
 from ebmppl.ppl.host.hosted import Hosted
 from ebmppl.ppl.language.data_scale import column_mean, column_scale, data_scale
 from ebmppl.ppl.language.primitives import data_plate
+
+_PRIORS = "laplace", "student_t", "nonnegative", "group", "topographic"
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,10 @@ class SparseCoding(Hosted):
 
     Args:
         prior: "laplace"; "student_t", with `df` degrees of freedom; "nonnegative", which is
-            Exponential; or "group", in which `group_size` consecutive codes vanish together.
+            Exponential; "group", in which `group_size` consecutive codes vanish together; or
+            "topographic", in which the atoms lie on a square map that wraps round, and every square
+            of `group_size` of them is a group. Under `PSDGuide` that is invariant PSD (Kavukcuoglu,
+            Ranzato, Fergus and LeCun 2009).
         prior_scale, noise_scale: if you give neither, `fit` measures the units of data that are far
             from standardized, and returns them among the params. "data_scale" multiplies both of
             these; "column_scale" multiplies each column of v, and "column_mean" is added to it.
@@ -44,7 +49,9 @@ class SparseCoding(Hosted):
     def __post_init__(self) -> None:
         check_count("num_visible", self.num_visible)
         check_count("num_atoms", self.num_atoms)
-        check_choice("prior", self.prior, ["laplace", "student_t", "nonnegative", "group"])
+        check_choice("prior", self.prior, _PRIORS)
+        if self.prior == "topographic":
+            topography("num_atoms", self.num_atoms, self.group_size)
         for name in ("prior_scale", "noise_scale", "df"):
             check_positive(name, getattr(self, name))
         if self.prior == "group" and self.num_atoms % check_count("group_size", self.group_size):
@@ -72,6 +79,9 @@ class SparseCoding(Hosted):
         dist = self.host.dist
         if self.prior == "group":
             return self.host.our_dist.GroupLaplace(scale, self.group_size)
+        if self.prior == "topographic":
+            groups = topography("num_atoms", self.num_atoms, self.group_size)
+            return self.host.our_dist.GroupLaplace(scale, groups=groups)
         if self.prior == "student_t":
             return dist.StudentT(float(self.df), 0.0, scale).to_event(1)
         if self.prior == "nonnegative":

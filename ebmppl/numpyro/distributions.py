@@ -98,12 +98,19 @@ class SpikeAndSlab(shared.SpikeAndSlab, AsGiven):
 class GroupLaplace(shared.GroupLaplace, AsGiven):
     __doc__ = shared.GroupLaplace.__doc__
     arg_constraints: ClassVar[dict[str, Any]] = {"scale": constraints.positive}
-    pytree_aux_fields = ("group_size",)
+    pytree_aux_fields = ("group_size", "groups")
     support = constraints.real_vector
     reparametrized_params: ClassVar[list[str]] = ["scale"]
 
-    def __init__(self, scale: Array, group_size: int, *, validate_args: bool | None = None) -> None:
-        AsGiven.__init__(self, *self._set(scale, group_size), validate_args)
+    def __init__(
+        self,
+        scale: Array,
+        group_size: int | None = None,
+        *,
+        groups: Any = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        AsGiven.__init__(self, *self._set(scale, group_size, groups), validate_args)
 
 
 class LinearNormal(shared.LinearNormal, AsGiven):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -17,14 +17,24 @@ from numpyro.primitives import Messenger
 from ebmppl.arrays import Array, Backend, Key, Shape, jax_backend
 from ebmppl.arrays.turns import Turn, Undo, attributes, contents
 from ebmppl.internals import of_numpyro
-from ebmppl.numpyro import distributions, messages, networks, operations, pytrees
+from ebmppl.internals.call_stack import call_within
+from ebmppl.numpyro import distributions, messages, modules, networks, operations, pytrees
 from ebmppl.numpyro.optimizers import NumPyroOptimizer, ScheduledAdam
+from ebmppl.posteriors.base import Weights
 from ebmppl.posteriors.networks import Network
 from ebmppl.posteriors.stages import Unrolled
 from ebmppl.ppl.data.columns import LabelledParams
 from ebmppl.ppl.host.hosted import Hosted
 from ebmppl.ppl.host.operations import Known, Operation
-from ebmppl.ppl.host.protocol import Hook, Host, Message, Optimizer, UntraceableError
+from ebmppl.ppl.host.protocol import (
+    Hook,
+    Host,
+    Message,
+    Model,
+    Optimizer,
+    StateWatch,
+    UntraceableError,
+)
 from ebmppl.ppl.host.site_info import SiteInfo
 
 
@@ -115,14 +125,15 @@ class NumPyroHost:
         is_integer = info.declared is None or info.declared.family.has_integer_draws
         return np.broadcast_to(np.ones((), np.int32 if is_integer else float), info.shape)
 
-    def draw(self, key: Key, distribution: Any, count: int) -> Array:
+    def draw(self, key: Key, distribution: Any, count: int, keeps_gradient: bool = False) -> Array:
         return distribution.sample(key, (count,))
 
     def site_value(self, value: Any, info: SiteInfo) -> Array:
         return jnp.array(value).astype(jnp.int32) if info.is_index else jnp.array(value)
 
     def initial_value(self, message: Message, use_store: bool) -> tuple[Any, bool]:
-        return message["fn"](*message["args"], **message["kwargs"]), False
+        value = message["fn"](*message["args"], **message["kwargs"])
+        return value, modules.is_trained(value)
 
     def declared_shape(self, message: Message) -> Shape | None:
         return getattr(message["args"][0], "shape", None) if message["args"] else None
@@ -199,6 +210,27 @@ class NumPyroHost:
 
     def stored_value(self, name: str) -> Array | None:
         return None
+
+    def running_elbo(self) -> tuple[Model, tuple[Any, Any]] | None:
+        return call_within(numpyro.infer.ELBO)
+
+    @contextmanager
+    def watching_state(self) -> Iterator[StateWatch]:
+        sites = modules.MutableSites()
+        with self.intercept(lambda message: None, sites.note):
+            yield sites
+
+    def note_copied(self, messages: Iterable[Message]) -> None:
+        """Do nothing, since no param here is trained in place: one that is unbound is untrained."""
+
+    def was_left_behind(self, message: Message, value: Any) -> bool:
+        return False
+
+    def weight_shapes(self, module: Any) -> dict[str, Shape] | None:
+        return modules.weight_shapes(module)
+
+    def with_weights(self, module: Any, weights: Weights) -> Any:
+        return modules.with_weights(module, weights)
 
     def network(self, module: Any) -> Network | None:
         return networks.network(module)

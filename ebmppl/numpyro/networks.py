@@ -26,19 +26,21 @@ def network(module: Any) -> Network | None:
     return None
 
 
-def _named(tree: Any) -> Weights:
+def named(tree: Any) -> Weights:
     """The leaves of a pytree, by their dotted paths."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
 
-def _filled(tree: Any, weights: Weights) -> Any:
+def filled(tree: Any, weights: Weights) -> Any:
     """A pytree like `tree`, whose leaves come from `weights` by their dotted paths."""
-    return jax.tree.unflatten(jax.tree.structure(tree), [weights[name] for name in _named(tree)])
+    return jax.tree.unflatten(jax.tree.structure(tree), [weights[name] for name in named(tree)])
 
 
 class _Linen(Network):
     """A Flax Linen module as a `Network`."""
+
+    is_channels_last = True
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -50,15 +52,17 @@ class _Linen(Network):
                 f"The encoder has the collections {sorted(variables)}, but only params can be "
                 "trained. Use LayerNorm in place of BatchNorm."
             )
-        return _named(variables["params"])
+        return named(variables["params"])
 
     def __call__(self, weights: Weights, inputs: list[Array]) -> Any:
         outline = jax.eval_shape(self._module.init, jax.random.key(0), *inputs)["params"]
-        return self._module.apply({"params": _filled(outline, weights)}, *inputs)
+        return self._module.apply({"params": filled(outline, weights)}, *inputs)
 
 
 class _NNX(Network):
     """A Flax NNX module as a `Network`, in evaluation mode."""
+
+    is_channels_last = True
 
     def __init__(self, module: Any) -> None:
         from flax import nnx
@@ -68,13 +72,13 @@ class _NNX(Network):
         self._graph, self._params, self._rest = nnx.split(module, nnx.Param, ...)
 
     def init(self, key: Key, inputs: list[Array], num_outputs: int) -> Weights:
-        return _named(self._params)
+        return named(self._params)
 
     def __call__(self, weights: Weights, inputs: list[Array]) -> Any:
         from flax import nnx
 
         rest = jax.tree.map(lambda x: x, self._rest)  # fresh variables, for this trace
-        return nnx.merge(self._graph, _filled(self._params, weights), rest)(*inputs)
+        return nnx.merge(self._graph, filled(self._params, weights), rest)(*inputs)
 
 
 class _Equinox(Network):
@@ -87,10 +91,10 @@ class _Equinox(Network):
         self._params, self._rest = equinox.partition(module, equinox.is_inexact_array)
 
     def init(self, key: Key, inputs: list[Array], num_outputs: int) -> Weights:
-        return _named(self._params)
+        return named(self._params)
 
     def __call__(self, weights: Weights, inputs: list[Array]) -> Any:
         import equinox
 
-        module = equinox.combine(_filled(self._params, weights), self._rest)
+        module = equinox.combine(filled(self._params, weights), self._rest)
         return jax.vmap(lambda *row: module(*row))(*inputs)

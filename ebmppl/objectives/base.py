@@ -35,6 +35,9 @@ class Objective(ABC):
     can_omit_missing: ClassVar[bool] = False
     """Whether it can train on rows from which the missing units have been removed."""
 
+    fits_a_density: ClassVar[bool] = True
+    """Whether the model is meant to end up as the data's distribution, and so is judged as one."""
+
     is_persistent: ClassVar[bool] = False
     """Whether it carries chains from step to step."""
     has_meaningful_loss: ClassVar[bool] = False

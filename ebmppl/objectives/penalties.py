@@ -65,16 +65,29 @@ Penalties: TypeAlias = Mapping[str, Penalty]
 """A penalty for each of some params, by name."""
 
 
-def checked_penalties(penalty: Any) -> dict[str, Penalty]:
+AnyPenalties: TypeAlias = Mapping[str, Penalty | Callable[..., Array]]
+"""The option `penalty`: `Penalties`, and a function for the codes of each of some hidden sites."""
+
+
+def on_params(penalty: AnyPenalties) -> dict[str, Penalty]:
+    return {name: x for name, x in penalty.items() if isinstance(x, Penalty)}
+
+
+def on_codes(penalty: AnyPenalties) -> dict[str, Callable[..., Array]]:
+    return {name: x for name, x in penalty.items() if not isinstance(x, Penalty)}
+
+
+def checked_penalties(penalty: Any) -> AnyPenalties:
     """Return the option `penalty` as a dict, or refuse it."""
     if penalty is None:
         return {}
     if not isinstance(penalty, Mapping) or not all(
-        isinstance(x, Penalty) for x in penalty.values()
+        isinstance(x, Penalty) or (callable(x) and x is not Penalty) for x in penalty.values()
     ):
         raise TypeError(
             "penalty must be a dict with a Penalty for each param that it names, such as "
-            f"{{'W': ebm.Penalty(l2=1.0)}}, but it is {penalty!r:.80}."
+            f"{{'W': ebm.Penalty(l2=1.0)}}, or a function for a hidden site, but it is "
+            f"{penalty!r:.80}."
         )
     return dict(penalty)
 

@@ -43,6 +43,12 @@ class WakeSleep(Objective):
                 "WakeSleep learns to infer hidden layers, but the data observe every site. Use "
                 "ebm.ExactLikelihood()."
             )
+        if unseen := [name for name in batch.visible if name not in inference.sees(batch)]:
+            raise ValueError(
+                f"WakeSleep shows the guide the model's own draws of {quoted(unseen)}, so the "
+                "model must observe an argument there unchanged. Reshape or encode the data "
+                "beforehand."
+            )
         if not batch.visible.keys().isdisjoint(batch.core.names):
             raise ValueError(
                 "WakeSleep draws the visible layers from the top down, but here they have "

@@ -40,6 +40,18 @@ class Recognition(VariationalInference):
 
     is_network = True
 
+    @property
+    def has_smooth_codes(self) -> bool:
+        return not self.num_refinements
+
+    def has_jumps(self, posterior: Target) -> bool:
+        """Whether any draw has a discrete part, which can't be reparametrized."""
+        return any(not layer.family.is_gaussian for layer in posterior.layers)
+
+    def sees(self, batch: Batch) -> set[str]:
+        """The visible layers whose values it takes from the batch, whatever they are."""
+        return set(batch.visible)
+
     @abstractmethod
     def walk(
         self, batch: Batch, weights: Weights, value_of: Callable[[str, Factor], Array]
@@ -52,7 +64,7 @@ class Recognition(VariationalInference):
                 return bound.why_unsupported(Target((layer,), (), posterior.offset))
         if (reason := why_no_guide_applies(posterior)) is not None:
             return reason
-        if self.num_samples == 1 and _has_jumps(posterior) and not self.is_analytic(posterior):
+        if self.num_samples == 1 and self.has_jumps(posterior) and not self.is_analytic(posterior):
             return "the gradient for discrete units compares draws. Set num_samples to 2 or more."
         if self.num_refinements and bound.why_unsupported(posterior):
             return "mean field would refine it, and doesn't apply. Set num_refinements to 0."
@@ -82,6 +94,10 @@ class Recognition(VariationalInference):
             log_mass = bound.lower_bound(posterior, factors) + (lesson - detached(lesson))
         else:
             factors, log_mass = own, bound.lower_bound(posterior, own)
+        return self.phase_at(log_mass, factors, rows)
+
+    def phase_at(self, log_mass: Array, factors: Factors, rows: Shape) -> Phase:
+        """The phase whose codes and draws are those of these factors."""
         return Phase(log_mass, detached(means_of(factors)), lambda key: draw(key, factors, rows))
 
     def _proposed(self, batch: Batch, weights: Weights) -> Factors:
@@ -101,13 +117,13 @@ class Recognition(VariationalInference):
         Continuous parts are reparametrized. Discrete ones get the score function, with the other
         draws' mean as a baseline (Kool, van Hoof and Welling 2019).
         """
-        count = self.num_samples or (_DISCRETE_DRAWS if _has_jumps(posterior) else 1)
+        count = self.num_samples or (_DISCRETE_DRAWS if self.has_jumps(posterior) else 1)
         fix = "Lower num_samples, or batch_size."
         check_chains(posterior, count * math.prod(rows), fix, "draws")
         values, factors = sampler(key, (count, *rows))
         discrete, continuous = log_probs(factors, values)
         weights = exact.log_mass(posterior.given(values)) - continuous
-        if _has_jumps(posterior):
+        if self.has_jumps(posterior):
             weights = weights - detached(discrete)
             advantage = detached(weights - weights.mean(0)) * (count / (count - 1))
             weights = weights + advantage * (discrete - detached(discrete))
@@ -207,11 +223,6 @@ def log_probs(factors: Factors, values: Values) -> tuple[Array, Array]:
 def log_weight(posterior: Target, values: Values, factors: Factors) -> Array:
     """The log importance weight of draws from the factors."""
     return exact.log_mass(posterior.given(values)) - total(log_probs(factors, values))
-
-
-def _has_jumps(posterior: Target) -> bool:
-    """Whether any layer has a discrete part, which can't be reparametrized."""
-    return any(not layer.family.is_gaussian for layer in posterior.layers)
 
 
 def _upwards(batch: Batch) -> list[tuple[Layer, list[str]]]:

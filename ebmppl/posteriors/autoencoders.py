@@ -9,8 +9,9 @@ from ebmppl.density.batch import Batch
 from ebmppl.density.links import Link
 from ebmppl.density.target import Target, Values
 from ebmppl.errors import check_choice, check_fraction, check_positive
+from ebmppl.posteriors import encoders
 from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, why_no_guide_applies
-from ebmppl.posteriors.networks import MLP, Network, visible_inputs
+from ebmppl.posteriors.networks import MLP, Network
 from ebmppl.posteriors.sparsity import sparsity_penalty
 from ebmppl.posteriors.stages import ACTIVATIONS, Stage
 
@@ -31,6 +32,14 @@ class Corruption:
     def __call__(self, key: Key, values: Values) -> Values:
         keys = iter(backend(key).split(key, len(values)))
         return tree_map(lambda x: self._corrupted(next(keys), x), values)
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        """The mean and the variance of each corrupted entry."""
+        if self.kind == "gaussian":
+            return x, self.level**2 + 0 * x
+        kept, salt = 1 - self.level, self.level / 2 * (self.kind == "salt_and_pepper")
+        mean = kept * x + salt
+        return mean, kept * x * x + salt - mean * mean
 
     def _corrupted(self, key: Key, x: Array) -> Array:
         ops, shape = backend(x), tuple(x.shape)
@@ -91,7 +100,7 @@ class Autoencoder(PointInference):
     corruption: Corruption | None
     penalties: Penalties
 
-    is_network, uses_noise = True, False
+    is_network, has_smooth_codes, uses_noise = True, True, False
 
     def __post_init__(self) -> None:
         if isinstance(self.encoder, str):
@@ -130,7 +139,7 @@ class Autoencoder(PointInference):
 
     def init(self, key: Key, batch: Batch) -> Weights:
         if isinstance(self.encoder, Network):
-            return self.encoder.init(key, visible_inputs(batch), batch.hidden[0].size)
+            return encoders.first_weights(self.encoder, key, batch)
         atoms = batch.posterior.links[0].weight
         bias = batch.model.ops.xp.zeros_like(atoms.reshape((len(atoms), -1))[:, 0])
         return {"bias": bias} if self.is_tied else {"bias": bias, "weight": 1.0 * atoms}
@@ -140,23 +149,12 @@ class Autoencoder(PointInference):
         return Stage.up(link, weights.get("weight", link.weight), weights["bias"], self.encoder)
 
     def codes(self, batch: Batch, weights: Weights) -> Codes:
+        if isinstance(self.encoder, Network):
+            return Codes(encoders.codes(self.encoder, weights, batch))
         (layer,) = batch.hidden
-        if isinstance(self.encoder, str):
-            (link,) = (
-                x
-                for x in batch.model.links_from(layer.name, batch.visible)
-                if x.child in batch.visible
-            )
-            return Codes({layer.name: self.stage(link, weights)(link.value)})
-        inputs = visible_inputs(batch)
-        codes = self.encoder(weights, inputs)
-        shape, count = tuple(getattr(codes, "shape", ())), len(inputs[0])
-        if shape not in ((count, *layer.shape), (count, layer.size)):
-            raise ValueError(
-                f"The encoder must return {layer.size} codes for each of {count} rows, in one "
-                f"array, but its result has the shape {shape}."
-            )
-        return Codes({layer.name: codes.reshape((*batch.rows, layer.size))})
+        links = batch.model.links_from(layer.name, batch.visible)
+        (link,) = (x for x in links if x.child in batch.visible)
+        return Codes({layer.name: self.stage(link, weights)(link.value)})
 
     def noisy_codes(self, key: Key, batch: Batch, weights: Weights) -> Values:
         """The codes of the rows after any corruption."""
@@ -166,11 +164,14 @@ class Autoencoder(PointInference):
 
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
         corruption_key, nearby_key = backend(key).split(key)
-        posterior, codes = batch.posterior, self.noisy_codes(corruption_key, batch, weights)
+        codes = self.noisy_codes(corruption_key, batch, weights)
+        return Phase(self.penalized(nearby_key, batch, weights, codes), detached(codes))
+
+    def penalized(self, key: Key, batch: Batch, weights: Weights, codes: Values) -> Array:
+        """The log density of each row and its codes, less the penalties."""
+        posterior = batch.posterior
         score = posterior.log_density(codes) - self.penalties.on_means(codes[posterior.names[0]])
-        if self._is_contractive:
-            (link,) = posterior.links
-            score = score - self.penalties.on_jacobian(
-                nearby_key, self.stage(link, weights), link.value
-            )
-        return Phase(score, detached(codes))
+        if not self._is_contractive:
+            return score
+        (link,) = posterior.links
+        return score - self.penalties.on_jacobian(key, self.stage(link, weights), link.value)

@@ -59,10 +59,18 @@ class Inference(ABC):
     """Whether the model learns at the posterior's mode, where a free scale would run away."""
     takes_missing: ClassVar[bool] = False
     """Whether it sees the data only through the posterior, so never reads a missing value as 0."""
-    is_network: ClassVar[bool] = False
-    """Whether its codes are a network's outputs, from the raw values of the visible layers."""
     uses_noise: ClassVar[bool] = True
     """Whether the size of a Normal site's scale matters to its codes."""
+
+    @property
+    def is_network(self) -> bool:
+        """Whether its codes are a network's outputs, from the raw values of the visible layers."""
+        return False
+
+    @property
+    def has_smooth_codes(self) -> bool:
+        """Whether it has `smooth_codes`, as no iteration does."""
+        return False
 
     @property
     def is_tied_network(self) -> bool:
@@ -87,6 +95,10 @@ class Inference(ABC):
 
     @abstractmethod
     def codes(self, batch: Batch, weights: Weights) -> Codes: ...
+
+    def smooth_codes(self, batch: Batch, weights: Weights) -> Values:
+        """The codes, with their gradient in the model's params and in the weights."""
+        return self.codes(batch, weights).means
 
     def native_codes(self, batch: Batch) -> Codes | None:
         """The codes, if a native loop finds them. Ask before entering compiled code."""
@@ -130,6 +142,7 @@ class Summed(Inference):
 
     max_bits: int = MAX_TRAINING_BITS
     metric, takes_missing = "log_likelihood", True
+    has_smooth_codes = True
 
     def why_unsupported(self, posterior: Target) -> str | None:
         if (plan := exact.plan(posterior)).num_states <= 2**self.max_bits:
@@ -145,6 +158,9 @@ class Summed(Inference):
 
     def codes(self, batch: Batch, weights: Weights) -> Codes:
         return Codes(exact.means(batch.posterior, batch.rows))
+
+    def smooth_codes(self, batch: Batch, weights: Weights) -> Values:
+        return exact.means(batch.posterior, batch.rows, keeps_gradient=True)
 
     def score(self, key: Key, batch: Batch, weights: Weights) -> Array:
         return exact.log_mass(batch.posterior)

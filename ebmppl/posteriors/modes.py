@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ebmppl.arrays import Key, Shape, compiled, detached
+from ebmppl.arrays import Array, Key, Shape, compiled, detached
 from ebmppl.density import gaussian
 from ebmppl.density.batch import Batch
+from ebmppl.density.priors import Exponential, Laplace
 from ebmppl.density.target import Target, Values
 from ebmppl.posteriors import active_set, proximal, splitting
 from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights, why_no_guide_applies
@@ -37,6 +39,51 @@ class Mode(PointInference):
         model = batch.model
         may_apply = model.remainder is None and any(x.prior is not None for x in model.layers)
         return self.codes(batch, {}) if may_apply and active_set.applies(batch.posterior) else None
+
+
+@dataclass(frozen=True)
+class LocalMode(Mode):
+    """Local coordinate coding (Yu, Zhang and Gong 2009), in which far atoms cost more to use."""
+
+    locality: float
+    takes_missing = finds_modes = False
+    """Its penalty keeps the atoms among the rows, so they need no fixed length."""
+
+    def why_unsupported(self, posterior: Target) -> str | None:
+        priors, links = [x.prior for x in posterior.layers], posterior.links
+        is_one = len(priors) == len(links) == 1 and links[0].is_normal and links[0].pattern is None
+        if (
+            is_one
+            and isinstance(priors[0], Laplace | Exponential)
+            and getattr(priors[0], "group_size", 1) == 1
+        ):
+            return super().why_unsupported(posterior)
+        return "locality needs one layer of Laplace or Exponential codes, under a plain matrix."
+
+    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
+        posterior = batch.posterior
+        local = self._local(detached(posterior))
+        codes = solve(local, batch.rows, self.budget.in_training()).means
+        ((name, h),), loc = codes.items(), getattr(posterior.layers[0].prior, "loc", 0.0)
+        penalty = (abs(h - loc) * self._costs(posterior)).sum(-1)
+        return Phase(posterior.log_density({name: h}) - penalty, codes)
+
+    def codes(self, batch: Batch, weights: Weights) -> Codes:
+        return solve(self._local(batch.posterior), batch.rows, self.budget)
+
+    def _costs(self, posterior: Target) -> Array:
+        """locality · |row − atom|² for each row and atom, in units of the noise."""
+        (link,) = posterior.links
+        x = link.value - link.bias
+        squares = (link.precision * x * x).sum(-1)[..., None] + link.curvature(link.precision)
+        return self.locality * abs(squares - 2 * link.pulled_back(link.precision * x))
+
+    def _local(self, posterior: Target) -> Target:
+        """The posterior under a prior whose scale, for each row, holds those costs too."""
+        (layer,) = posterior.layers
+        prior: Any = layer.prior
+        scale = 1 / (1 / prior.scale + self._costs(posterior))
+        return posterior.with_layers([replace(layer, prior=replace(prior, scale=scale))])
 
 
 def solve(target: Target, rows: Shape, budget: Budget, start: Values | None = None) -> Codes:

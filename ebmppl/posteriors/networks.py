@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 from ebmppl.arrays import Array, Key, backend
 from ebmppl.density.batch import Batch
@@ -20,6 +20,9 @@ class Network(ABC):
 
     Its inputs are the visible sites' values, each with one leading axis of rows.
     """
+
+    is_channels_last: ClassVar[bool] = False
+    """Whether its library's convolutions take and give images with the channels last."""
 
     @abstractmethod
     def init(self, key: Key, inputs: list[Array], num_outputs: int) -> Weights: ...

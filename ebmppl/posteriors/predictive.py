@@ -12,11 +12,12 @@ import numpy as np
 from ebmppl.arrays import Array, Key, backend, detached
 from ebmppl.density.batch import Batch
 from ebmppl.density.links import Link
-from ebmppl.density.target import Target
+from ebmppl.density.target import Target, Values
 from ebmppl.density.terms import Layer
-from ebmppl.posteriors import modes
+from ebmppl.posteriors import encoders, modes
 from ebmppl.posteriors.base import Codes, Phase, PointInference, Weights
 from ebmppl.posteriors.iteration import Budget, by_row
+from ebmppl.posteriors.networks import MLP, Network
 from ebmppl.posteriors.stages import Stage
 
 
@@ -36,10 +37,10 @@ class ModeEncoder(PointInference):
     """The budget for finding the codes that the encoder learns from."""
     num_refinements: int
 
-    finds_modes = True
+    finds_modes = has_smooth_codes = True
 
     @abstractmethod
-    def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array:
+    def predicted(self, batch: Batch, layer: Layer, link: Link, weights: Weights) -> Array:
         """The encoder's prediction of the codes, from the link's observed child."""
 
     @abstractmethod
@@ -54,11 +55,14 @@ class ModeEncoder(PointInference):
             "ebm.LinearNormal."
         )
 
+    def smooth_codes(self, batch: Batch, weights: Weights) -> Values:
+        """The encoder's own codes, before any refinement."""
+        (layer,), (link,) = batch.posterior.layers, batch.posterior.links
+        guess = self.predicted(batch, layer, link, weights)
+        return {layer.name: guess if layer.prior is None else layer.prior.inside(guess)}
+
     def codes(self, batch: Batch, weights: Weights) -> Codes:
-        posterior = batch.posterior
-        (layer,), (link,) = posterior.layers, posterior.links
-        guess = self.predicted(layer, link, weights)
-        start = {layer.name: guess if layer.prior is None else layer.prior.inside(guess)}
+        posterior, start = batch.posterior, self.smooth_codes(batch, weights)
         if not self.num_refinements:
             return Codes(start)
         end = modes.solve(posterior, batch.rows, Budget(0.0, self.num_refinements), start).means
@@ -71,7 +75,7 @@ class ModeEncoder(PointInference):
         """
         posterior = batch.posterior
         (layer,), (link,), fixed = posterior.layers, posterior.links, detached(posterior)
-        guess = self.predicted(detached(layer), self._seen(link), weights)
+        guess = self.predicted(batch, detached(layer), self._seen(link), weights)
         start = detached(guess)
         if pulls:
             pull = layer.family.quadratic(alpha * start, alpha + 0 * layer.natural.precision)
@@ -118,7 +122,7 @@ class PSD(ModeEncoder):
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
         return self._phase(batch, weights, self.alpha / self.code_unit**2, pulls=True)
 
-    def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array:
+    def predicted(self, batch: Batch, layer: Layer, link: Link, weights: Weights) -> Array:
         return self.stage(link, weights)(link.value)
 
     def stage(self, link: Link, weights: Weights) -> Stage:
@@ -135,6 +139,34 @@ class PSD(ModeEncoder):
 
     def _seen(self, link: Link) -> Link:
         return replace(detached(link), weight=link.weight)
+
+
+@dataclass(frozen=True)
+class NetworkPSD(ModeEncoder):
+    """Predictive sparse decomposition whose encoder is any network."""
+
+    alpha: float
+    network: Network
+    code_unit: float = 1.0
+
+    is_network = True
+
+    @property
+    def draws_its_weights(self) -> bool:
+        return isinstance(self.network, MLP)
+
+    def in_units(self, columns: Array, code: float) -> Rescaled:
+        """The network takes and gives raw values, so only α follows the units."""
+        return Rescaled(replace(self, code_unit=code), {}, {})
+
+    def init(self, key: Key, batch: Batch) -> Weights:
+        return encoders.first_weights(self.network, key, batch)
+
+    def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
+        return self._phase(batch, weights, self.alpha / self.code_unit**2, pulls=True)
+
+    def predicted(self, batch: Batch, layer: Layer, link: Link, weights: Weights) -> Array:
+        return encoders.codes(self.network, weights, batch)[layer.name]
 
 
 @dataclass(frozen=True)
@@ -174,7 +206,7 @@ class LISTA(ModeEncoder):
     def phase(self, key: Key, batch: Batch, weights: Weights) -> Phase:
         return self._phase(batch, weights, 1.0, pulls=False)
 
-    def predicted(self, layer: Layer, link: Link, weights: Weights) -> Array:
+    def predicted(self, batch: Batch, layer: Layer, link: Link, weights: Weights) -> Array:
         assert layer.prior is not None
         steps = backend(link.value).xp.exp(weights["log_step"])
         predictor = (link.value - link.bias) @ weights["weight"].mT

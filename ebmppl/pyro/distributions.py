@@ -116,8 +116,15 @@ class GroupLaplace(shared.GroupLaplace, AsGiven):
     support = constraints.real_vector
     has_rsample = True
 
-    def __init__(self, scale: Array, group_size: int, *, validate_args: bool | None = None) -> None:
-        AsGiven.__init__(self, *self._set(scale, group_size), validate_args)
+    def __init__(
+        self,
+        scale: Array,
+        group_size: int | None = None,
+        *,
+        groups: Any = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        AsGiven.__init__(self, *self._set(scale, group_size, groups), validate_args)
 
 
 class LinearNormal(shared.LinearNormal, AsGiven):

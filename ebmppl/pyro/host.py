@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,14 +16,24 @@ from ebmppl.arrays import Array, Backend, Key, Shape, torch_backend
 from ebmppl.arrays.base import RawKey
 from ebmppl.arrays.turns import Turn
 from ebmppl.internals import of_pyro
+from ebmppl.internals.call_stack import call_within
+from ebmppl.posteriors.base import Weights
 from ebmppl.posteriors.networks import Network
 from ebmppl.posteriors.stages import Unrolled
 from ebmppl.ppl.data.conversion import as_numpy
 from ebmppl.ppl.host.hosted import Hosted
 from ebmppl.ppl.host.operations import Known, Operation
-from ebmppl.ppl.host.protocol import Hook, Host, Message, Optimizer
+from ebmppl.ppl.host.protocol import Hook, Host, Message, Model, Optimizer, StateWatch
 from ebmppl.ppl.host.site_info import SiteInfo
-from ebmppl.pyro import distributions, global_state, messages, operations, provenance, store
+from ebmppl.pyro import (
+    distributions,
+    global_state,
+    messages,
+    modules,
+    operations,
+    provenance,
+    store,
+)
 from ebmppl.pyro.handlers import Intercept, declared_value
 from ebmppl.pyro.networks import TorchNetwork, UnrolledModule
 from ebmppl.pyro.optimizers import PyroOptimizer, ScheduledAdam
@@ -111,9 +121,10 @@ class PyroHost:
             return torch.ones(()).expand(info.shape)
         return torch_backend.placed(info.declared.bias.new_ones(())).expand(info.shape)
 
-    def draw(self, key: Key, distribution: Any, count: int) -> Array:
+    def draw(self, key: Key, distribution: Any, count: int, keeps_gradient: bool = False) -> Array:
+        is_smooth = keeps_gradient and distribution.has_rsample
         with self.isolated(key):
-            return distribution.sample((count,))
+            return (distribution.rsample if is_smooth else distribution.sample)((count,))
 
     def site_value(self, value: Any, info: SiteInfo) -> Array:
         if not torch.is_tensor(value):
@@ -196,6 +207,24 @@ class PyroHost:
         with Turn():
             params = pyro.get_param_store()
             return params.get_param(name) if name in params else None
+
+    def running_elbo(self) -> tuple[Model, tuple[Any, Any]] | None:
+        return call_within(pyro.infer.ELBO)
+
+    def watching_state(self) -> AbstractContextManager[StateWatch]:
+        return modules.watching_state()
+
+    def note_copied(self, messages: Iterable[Message]) -> None:
+        modules.note_copied(messages)
+
+    def was_left_behind(self, message: Message, value: Any) -> bool:
+        return modules.was_left_behind(message, value)
+
+    def weight_shapes(self, module: Any) -> dict[str, Shape] | None:
+        return modules.weight_shapes(module)
+
+    def with_weights(self, module: Any, weights: Weights) -> Any:
+        return modules.with_weights(module, weights)
 
     def network(self, module: Any) -> Network | None:
         return TorchNetwork(module) if isinstance(module, torch.nn.Module) else None

@@ -10,6 +10,7 @@ from ebmppl.arrays import Array
 from ebmppl.posteriors.base import WeightedInference
 from ebmppl.ppl.data.conversion import Call
 from ebmppl.ppl.guides.base import BoundGuide
+from ebmppl.ppl.guides.functions import as_guide
 from ebmppl.ppl.host.placement import placed_method
 from ebmppl.ppl.host.protocol import Message, Model
 from ebmppl.ppl.tracing.assembly import TracedModel
@@ -39,7 +40,7 @@ class _Guide:
         """Trace the model on a batch and check it. Return it, with the inference to use."""
         is_first = self._reader is None or self._reader.model is not model
         reader = (
-            ModelReader(HOST, model, has_data=True)
+            self.objective.reader_for(model, self.inner)
             if self._reader is None or is_first
             else self._reader
         )
@@ -65,10 +66,27 @@ class PyroObjective(BoundObjective):
 
     host = HOST
     _spare_guide: _Guide | None = None
+    _foreign_guide: Model | None = None
 
-    def guide(self, guide: BoundGuide | None = None) -> Model:
+    def guide(self, guide: Model | None = None) -> Model:
         """Make the guide to give `SVI`, which holds `guide`, if any, and any persistent chains."""
-        return _Guide(self, self._checked_guide(guide))
+        return _Guide(self, as_guide(HOST, guide))
+
+    @placed_method
+    def differentiable_loss(
+        self, model: Model, guide: Model | None, *args: Any, **kwargs: Any
+    ) -> Array:
+        """The loss of a batch, summed over its rows, for a torch optimizer to descend.
+
+        `guide` is what `self.guide()` gave, or any guide, or None. Each call advances the chains.
+        A contrastive loss is the free energy of the rows less that of the chains.
+        """
+        if not self._has_made(guide) and (
+            self._spare_guide is None or guide != self._foreign_guide
+        ):
+            self._spare_guide, self._foreign_guide = _Guide(self, as_guide(HOST, guide)), guide
+        holder: Any = guide if self._has_made(guide) else self._spare_guide
+        return self._loss(model, holder, (args, kwargs), reports=False)
 
     @placed_method
     def __call__(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> Array:
@@ -76,26 +94,31 @@ class PyroObjective(BoundObjective):
 
         Without gradients, as in `evaluate_loss`, it returns a value to report, and no chain moves.
         """
+        call = args, kwargs
+        return self._loss(model, self._holder(guide, call), call, reports=True)
+
+    def _loss(self, model: Model, holder: _Guide, call: Call, reports: bool) -> Array:
         if torch.jit.is_tracing():
             raise ValueError(
                 f"{type(self).__name__} can't be traced by torch.jit, which would freeze its "
                 "chains and its random numbers. Call it as it is."
             )
-        call = args, kwargs
-        holder = self._holder(guide, call)
         (traced, guided), key = holder.read(model, call), HOST.ops.key(None)
         if not torch.is_grad_enabled():
             return self.svi_report(key, traced, guided)
         if holder.chains is None:
             holder.chains = self.core.init(key, traced.batch)
-        loss, holder.chains = self.svi_loss(key, traced, guided, holder.chains)
+        loss, holder.chains = self.svi_loss(key, traced, guided, holder.chains, reports)
         return loss
+
+    def _has_made(self, guide: Model | None) -> bool:
+        return isinstance(guide, _Guide) and guide.objective is self
 
     def _holder(self, guide: Model, call: Call) -> _Guide:
         """The `_Guide` that holds this run's state: the one given, or else a spare one."""
         if isinstance(guide, _Guide) and guide.objective is self:
             return guide
-        inner = self._inside_foreign_guide(guide, call)
-        if self._spare_guide is None or self._spare_guide.inner is not inner:
-            self._spare_guide = _Guide(self, inner)
+        if self._spare_guide is None or guide != self._foreign_guide or self.core.is_persistent:
+            inner = self._inside_foreign_guide(guide, call)
+            self._spare_guide, self._foreign_guide = _Guide(self, inner), guide
         return self._spare_guide

@@ -57,6 +57,10 @@ KERNELS = {
     "ModeJumps": (lambda ebm, m: ebm.ModeJumps(m), 10, ["triangle", "discrete factor", "gaussian"]),
     "CustomKernel": (lambda ebm, m: ebm.CustomKernel(m, Redraw()), 300, ["deep", "edge lists"]),
 }
+CONTINUOUS = ["gaussian", "coupled normals", "normal field", "continuous factor"]
+FOR_REAL_SITES = {"Langevin": (lambda ebm, m: ebm.Langevin(m), 150, CONTINUOUS)}
+"""These refuse the discrete models of the tests that take `each_kernel`, and have their own."""
+EVERY_KERNEL = KERNELS | FOR_REAL_SITES
 FUSED = ["BlockGibbs", "ParallelTempering", "TemperedTransitions"]
 CLAMPS = {
     "rbm": {"v": [1, NAN, 0]},
@@ -73,7 +77,7 @@ CLAMPS = {
 
 def pairings(names):
     """Each kernel with its models. Those with fused sweeps come again with the array code."""
-    cases = [(k, name) for k, (_, _, own) in KERNELS.items() for name in own if name in names]
+    cases = [(k, name) for k, (_, _, own) in EVERY_KERNEL.items() for name in own if name in names]
     params = [pytest.param(*case, id="-".join(case)) for case in cases]
     params += [
         pytest.param(kind, name, id=f"{kind}-{name}-arrays", marks=pytest.mark.arrays)
@@ -92,12 +96,12 @@ each_kernel = pytest.mark.parametrize("kind", KERNELS)
 
 @pytest.fixture
 def make_kernel(ppl, kind):
-    return lambda model: KERNELS[kind][0](ppl.ebm, model)
+    return lambda model: EVERY_KERNEL[kind][0](ppl.ebm, model)
 
 
 @pytest.fixture
 def draw(ppl, make_kernel, kind):
-    def one_draw(model, *args, steps=KERNELS[kind][1], num_chains=NUM_CHAINS, **options):
+    def one_draw(model, *args, steps=EVERY_KERNEL[kind][1], num_chains=NUM_CHAINS, **options):
         options |= {"num_warmup": steps - 1, "num_samples": 1, "progress_bar": False}
         return ppl.ebm.run_chains(make_kernel(model), *args, num_chains=num_chains, **options)
 
@@ -134,6 +138,7 @@ def shaped(graph, values):
         "TemperedTransitions-triangle",
         "ModeJumps-gaussian",
         "CustomKernel-deep",
+        "Langevin-continuous factor",
     ],
 )
 @pytest.mark.shipped_generator
@@ -263,7 +268,8 @@ def test_a_run_resumed_from_its_last_draws_goes_on_converging(ppl, run, kind):
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("kind", "name"), [*((k, "deep") for k in KERNELS), ("BlockGibbs", "discrete factor")]
+    ("kind", "name"),
+    [*((k, "deep") for k in KERNELS), ("BlockGibbs", "discrete factor"), ("Langevin", "gaussian")],
 )
 def test_new_weights_need_no_compilation(ppl, run, name):
     """JAX reports a program that it takes from the cache on disk as a compilation too."""
@@ -280,5 +286,8 @@ def test_new_weights_need_no_compilation(ppl, run, name):
     graph = zoo.ALL[name]
     run(zoo.model(ppl, graph), num_chains=17)
     first = len(compilations)
-    run(zoo.model(ppl, graph.with_params({"W_vh": np.ones((3, 2))})), num_chains=17)
+    run(
+        zoo.model(ppl, graph.with_params({"W_vh": np.ones_like(graph.weights["v", "h"])})),
+        num_chains=17,
+    )
     assert 0 < first == len(compilations)

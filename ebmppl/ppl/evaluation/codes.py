@@ -23,6 +23,7 @@ from ebmppl.posteriors.mean_field import MeanField
 from ebmppl.ppl.data.sources import BLOCK_ROWS, Dataset, num_rows
 from ebmppl.ppl.data.streams import open_dataset
 from ebmppl.ppl.guides.base import BoundGuide, check_guide
+from ebmppl.ppl.guides.functions import as_guide
 from ebmppl.ppl.guides.iterative import MAPGuide, MeanFieldGuide, iterative_guide
 from ebmppl.ppl.host.placement import on_its_device
 from ebmppl.ppl.host.protocol import Host, Model
@@ -41,7 +42,7 @@ def encode(
     host: Host,
     model: Model,
     data: Any,
-    guide: BoundGuide | None = None,
+    guide: BoundGuide | Model | None = None,
     *,
     missing: str = "raise",
     device: Any = None,
@@ -62,6 +63,7 @@ def encode(
     Returns:
         An array shaped (rows, ...) for each site that the data don't observe.
     """
+    guide = as_guide(host, guide)
     dataset_reader = read_dataset(host, model, data, guide, missing, covariates_suffice=True)
     first = dataset_reader.first.batch
     width = sum(x.size for x in first.model.layers if x.name not in first.visible)
@@ -74,7 +76,14 @@ def encode(
     guided = guide.trained_inference(first)
     found = [_codes(traced.batch, guided) for traced in dataset_reader]
     warn_if_unconverged(host, [codes.is_unconverged for codes in found])
-    return _joined(host, [codes.means for codes in found])
+    means = _joined(host, [codes.means for codes in found])
+    return {name: _as_its_site(dataset_reader.first, name, x) for name, x in means.items()}
+
+
+def _as_its_site(traced: TracedModel, name: str, mean: Array) -> Array:
+    """A layer's mean within its site's bounds. That of labels stays their probabilities."""
+    codec = traced.codec(name)
+    return mean if codec is None or traced.trace.sites[name].info.is_index else codec.to_site(mean)
 
 
 @on_its_device
@@ -82,7 +91,7 @@ def amortization_gap(
     host: Host,
     model: Model,
     data: Any,
-    guide: BoundGuide,
+    guide: Any,
     *,
     weights: Any = None,
     device: Any = None,
@@ -100,7 +109,7 @@ def amortization_gap(
         weights: how many rows each one stands for in the mean.
         device: such as "cuda" or "cuda:1". By default, that of the model's params.
     """
-    check_guide(host, guide)
+    check_guide(host, guide := as_guide(host, guide))
     dataset_reader = read_dataset(host, model, data, guide, weights=weights)
     guided = guide.trained_inference(dataset_reader.first.batch)
     is_point = isinstance(guided.inference, PointInference)
@@ -123,10 +132,9 @@ def read_dataset(
     weights: Any = None,
 ) -> DatasetReader:
     """Open the data for a trained model, and check that the guide applies, if there is one."""
-    if guide is not None:
-        check_guide(host, guide)
     is_kept = guide is not None and missing == "raise"
     reader = guide.reader_for(model) if guide and is_kept else data_reader(host, model, missing)
+    reader.keeps_inputs = guide is not None and guide.takes_inputs
     dataset_reader = DatasetReader(reader, data, weights)
     if guide or not (covariates_suffice and dataset_reader.first.batch.has_covariates):
         check_has_visible(dataset_reader.first)

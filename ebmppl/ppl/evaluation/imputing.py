@@ -29,6 +29,7 @@ from ebmppl.ppl.data.conversion import (
 from ebmppl.ppl.data.streams import open_data
 from ebmppl.ppl.evaluation.codes import count_rows, read_dataset, warn_if_unconverged
 from ebmppl.ppl.guides.base import BoundGuide
+from ebmppl.ppl.guides.functions import as_guide
 from ebmppl.ppl.guides.iterative import is_cheap_to_sum
 from ebmppl.ppl.host.placement import on_its_device
 from ebmppl.ppl.host.protocol import Host, Model, default_float, make_key
@@ -80,6 +81,7 @@ def impute(
     key, source = make_key(host, seed), open_data(data)
     width = sum(math.prod(x.shape[1:]) for x in tree_leaves(next(source.blocks(1))[1]))
     check_rows(len(source), width, default_float(host), "The filled data")
+    guide = as_guide(host, guide)
     dataset_reader = read_dataset(host, model, source, guide, "marginalize")
     first = dataset_reader.first.batch
     is_exact = kernel is None and is_cheap_to_sum(first, _to_average(first))

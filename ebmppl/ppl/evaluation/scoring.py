@@ -22,7 +22,9 @@ from ebmppl.partition.methods import estimate_log_mass, mean_over_rows
 from ebmppl.partition.settings import Settings
 from ebmppl.posteriors.base import VariationalInference, WeightedInference
 from ebmppl.ppl.evaluation.codes import read_dataset
+from ebmppl.ppl.evaluation.differentiable import log_mass_with_gradients
 from ebmppl.ppl.guides.base import BoundGuide
+from ebmppl.ppl.guides.functions import as_guide
 from ebmppl.ppl.guides.iterative import MeanFieldGuide, is_cheap_to_sum
 from ebmppl.ppl.host.placement import on_its_device
 from ebmppl.ppl.host.protocol import Host, Model, Params, make_key
@@ -40,13 +42,20 @@ from ebmppl.ppl.tracing.textbook import own_normalizers
 _METHODS = ["auto", "exact", "ais", "raise"]
 _NUM_CHAINS, _NUM_DRAWS = 200, 100
 _ROW_CHAINS, _ROW_TEMPERATURES = 16, 500
+_FOR_A_BOUND = 'ebm.log_likelihood with method="auto" gives a bound.'
 _SPARE_KEY = 3
 """The index of the first split key that is free, since the work on log Z takes three."""
 
 
 @on_its_device
 def free_energy(
-    host: Host, model: Model, data: Any, *, missing: str = "raise", device: Any = None
+    host: Host,
+    model: Model,
+    data: Any,
+    *,
+    missing: str = "raise",
+    differentiable: bool = False,
+    device: Any = None,
 ) -> Array:
     """The free energy F(v) = −log Σₕ p̃(v, h) of each row, for the unnormalized density p̃.
 
@@ -56,8 +65,13 @@ def free_energy(
         model: a model function with its parameters bound.
         data: an array, or a tuple or dict of arrays, for the model's arguments.
         missing: "marginalize" treats NaN entries as unobserved.
+        differentiable: whether to keep the host's gradients, in the params and in the data, for a
+            loss of your own. The rows are then one batch, and the call may be under `jax.jit`.
+            Which of the model's statements depend on which is found at the first such call.
         device: such as "cuda" or "cuda:1". By default, that of the model's params.
     """
+    if differentiable:
+        return -log_mass_with_gradients(host, model, data, missing, _FOR_A_BOUND)
     return -_log_masses(read_dataset(host, model, data, None, missing))
 
 
@@ -152,7 +166,7 @@ def log_likelihood(
     seed: Any = None,
     *,
     weights: Any = None,
-    guide: BoundGuide | None = None,
+    guide: BoundGuide | Model | None = None,
     num_chains: int | None = None,
     num_temperatures: int | None = None,
     accuracy: float | None = None,
@@ -177,7 +191,8 @@ def log_likelihood(
             by reverse AIS.
         seed: an integer or a key. None means Pyro's global generator, and 0 on NumPyro.
         weights: how many rows each one stands for in the mean.
-        guide: a `MeanFieldGuide`, which is the default, or a trained `AmortizedGuide`.
+        guide: a `MeanFieldGuide`, which is the default, or a trained `AmortizedGuide` or guide
+            function.
         num_chains: the number of AIS runs, or of draws from the guide. By default there are 200
             runs for log Z, 16 for each row's posterior, and 100 draws.
         num_temperatures: as for `log_partition`; by default 500 for each row's posterior.
@@ -194,6 +209,7 @@ def log_likelihood(
     processes = ProcessGroup.of(host.ops, distributed)
     log_z_key = processes.shared_key(make_key(host, seed))  # as log_partition's is, for this seed
     rows_key = host.ops.split(log_z_key, _SPARE_KEY + 1)[_SPARE_KEY]
+    guide = as_guide(host, guide)
     dataset_reader = read_dataset(host, model, data, guide, missing, weights=weights)
     weights = dataset_reader.dataset.weights
 
@@ -253,7 +269,7 @@ def _variational(guide: BoundGuide, first: TracedModel) -> WeightedInference:
     guide.check_applies(first)
     if not isinstance(guide.core, VariationalInference):
         raise ValueError(
-            f"{type(guide).__name__} gives one value for each row, which bounds no likelihood. "
+            f"{guide!r:.40} gives one value for each row, which bounds no likelihood. "
             "Leave the guide out, or use ebm.MeanFieldGuide or ebm.AmortizedGuide."
         )
     return guide.trained_inference(first.batch)
@@ -261,8 +277,7 @@ def _variational(guide: BoundGuide, first: TracedModel) -> WeightedInference:
 
 def _log_masses(dataset_reader: DatasetReader) -> Array:
     """The exact log mass −F(v) of every row."""
-    fix = 'ebm.log_likelihood with method="auto" gives a bound.'
-    exact.check_feasible(dataset_reader.first.batch.posterior, "The free energy", fix)
+    exact.check_feasible(dataset_reader.first.batch.posterior, "The free energy", _FOR_A_BOUND)
     blocks = [_posterior_log_mass(traced.batch) for traced in dataset_reader]
     return dataset_reader.reader.host.ops.xp.concat(blocks)
 

@@ -41,6 +41,8 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
         bound_weights: the weights that training or `with_params` gave it.
     """
 
+    takes_inputs: ClassVar[bool] = False
+    """Whether it needs batches from a reader that `keeps_inputs`."""
     _works_untrained: ClassVar[bool] = False
     _reader: ModelReader | None
 
@@ -98,6 +100,11 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
         reader.check_rows(traced)
         return traced
 
+    @property
+    def constraints(self) -> dict[str, Any]:
+        """The host's constraint for any of its params that has one, by name."""
+        return {}
+
     def why_unsupported(self, traced: TracedModel) -> str | None:
         """The reason that this guide doesn't apply to the traced model, or None if it does."""
         return advice.why_unsupported(self.core, traced)
@@ -105,10 +112,11 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
     def check_applies(self, traced: TracedModel) -> None:
         """Refuse a traced model that this guide doesn't apply to."""
         if (reason := self.why_unsupported(traced)) is not None:
-            raise ValueError(
-                f"{type(self).__name__} doesn't apply to this model: {reason} "
-                f"{advice.what_to_use(traced)}"
-            )
+            raise ValueError(self._refusal(reason, traced))
+
+    def _refusal(self, reason: str, traced: TracedModel) -> str:
+        fix = advice.what_to_use(traced)
+        return f"{type(self).__name__} doesn't apply to this model: {reason} {fix}"
 
     def _shapes(self, batch: Batch) -> dict[str, Shape]:
         """The shape that each of the guide's weights needs for this batch's model."""
@@ -187,6 +195,7 @@ class BoundGuide(ShownAsCalled, Hosted, Bindable):
         """A reader for `model`. The last is kept, since finding roles is slower than encoding."""
         if self._reader is None or self._reader.model is not model:
             self._reader = ModelReader(self.host, model, has_data=True)
+            self._reader.keeps_inputs = self.takes_inputs
         return self._reader
 
     def _forget(self) -> None:
@@ -210,5 +219,5 @@ def check_guide(host: Host, guide: Any) -> None:
         raise TypeError(
             f"guide must be one of ebmppl.{host.name}'s, such as ebm.MeanFieldGuide(model), but it "
             f"is {guide!r:.80} from {type(guide).__module__}. To bind a guide's weights, use "
-            "ebm.with_params; the host's own guides train under its own SVI."
+            "ebm.with_params."
         )

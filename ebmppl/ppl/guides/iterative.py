@@ -36,15 +36,25 @@ class MAPGuide(BoundGuide):
 
     Args:
         model: a model function.
+        locality: μ for local coordinate coding (Yu, Zhang and Gong 2009). It adds the penalty
+            μ Σⱼ |hⱼ| · |x − atom j|² / noise scale², so that each row is coded by the atoms near
+            it, and the atoms learn to lie among the rows.
         tolerance: a row is done when the forces on its codes balance to within this share of the
             prior's own force. Each unit's force is measured on the scale of its atom.
         max_steps: the most steps for any row. `encode` warns if that is too few.
     """
 
     def __init__(
-        self, model: Model, *, tolerance: float = _TOLERANCE, max_steps: int = MAX_STEPS
+        self,
+        model: Model,
+        *,
+        locality: float = 0.0,
+        tolerance: float = _TOLERANCE,
+        max_steps: int = MAX_STEPS,
     ) -> None:
-        super().__init__(model, modes.Mode(checked_budget(tolerance, max_steps)))
+        budget, is_plain = checked_budget(tolerance, max_steps), locality == 0
+        local = None if is_plain else modes.LocalMode(budget, check_positive("locality", locality))
+        super().__init__(model, local or modes.Mode(budget))
 
 
 class MeanFieldGuide(BoundGuide):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ebmppl.errors import check_choice, check_count, check_positive
 from ebmppl.posteriors import amortized, autoencoders, predictive
+from ebmppl.posteriors.marginalized import Marginalized
 from ebmppl.posteriors.networks import MLP, Network, Plain
 from ebmppl.posteriors.stages import Unrolled
 from ebmppl.ppl.guides.base import BoundGuide
@@ -26,7 +27,9 @@ class PSDGuide(BoundGuide):
         model: a model with one layer of codes, under one linear child.
         alpha: α. A larger one makes codes easier to predict, and further from the model's own.
         encoder: "shrink" for f(x) = gain · shrink(W x + bias, threshold), which has exact zeros,
-            or "tanh" for gain · tanh(W x + bias).
+            or "tanh" for gain · tanh(W x + bias). Or a network that returns the codes, as for
+            `AmortizedGuide`. Under a `Convolution`, one that can't take flat rows gets images, and
+            gives maps: with the channels last in Flax, and first in torch and Equinox.
         tied: whether W is the dictionary, with a learned scale for each atom.
         num_refinements: steps of `MAPGuide`'s solver for `encode` to take from f(x).
         tolerance, max_steps: as for `MAPGuide`, for the codes in training.
@@ -38,17 +41,25 @@ class PSDGuide(BoundGuide):
         model: Model,
         *,
         alpha: float = 1.0,
-        encoder: str = "shrink",
+        encoder: Any = "shrink",
         tied: bool = False,
         num_refinements: int = 0,
         tolerance: float = _TEACHING_TOLERANCE,
         max_steps: int = MAX_STEPS,
         name: str = "psd",
     ) -> None:
-        check_choice("encoder", encoder, ["shrink", "tanh"])
         budget, alpha = checked_budget(tolerance, max_steps), check_positive("alpha", alpha)
         steps = _refinements(num_refinements)
-        super().__init__(model, predictive.PSD(budget, steps, alpha, encoder, bool(tied)), name)
+        if isinstance(encoder, str):
+            check_choice("A named encoder", encoder, ["shrink", "tanh"])
+            core: Any = predictive.PSD(budget, steps, alpha, encoder, bool(tied))
+        elif tied:
+            raise ValueError(
+                'tied needs the built-in layer. Give "shrink" or "tanh" as the encoder.'
+            )
+        else:
+            core = predictive.NetworkPSD(budget, steps, alpha, network_of(self.host, encoder))
+        super().__init__(model, core, name)
 
 
 class LISTAGuide(BoundGuide):
@@ -138,6 +149,9 @@ class AutoencoderGuide(BoundGuide):
         corruption: "gaussian" adds noise of scale `corruption_level`. "masking" sets that share of
             the entries to 0, and "salt_and_pepper" sets them to 0 or 1 (Vincent et al. 2010).
         corruption_level: see `corruption`.
+        marginalized: whether to average the loss over the corruption in closed form, and draw none
+            (Chen et al. 2012, 2014). That is exact for the "linear" encoder of Normal rows, and
+            otherwise right to second order in the noise, with the codes taken as uncorrelated.
         sparsity_target: for sigmoid codes, the mean that each should have over a batch.
         sparsity_weight: the weight of Σ KL(sparsity_target ‖ that mean).
         contraction: the weight of |J(x)|², for the Jacobian J of f (Rifai, Vincent et al. 2011).
@@ -154,6 +168,7 @@ class AutoencoderGuide(BoundGuide):
         tied: bool = False,
         corruption: str | None = None,
         corruption_level: float = 0.3,
+        marginalized: bool = False,
         sparsity_target: float | None = None,
         sparsity_weight: float = 1.0,
         contraction: float = 0.0,
@@ -168,9 +183,8 @@ class AutoencoderGuide(BoundGuide):
             None if corruption is None else autoencoders.Corruption(corruption, corruption_level)
         )
         network = encoder if isinstance(encoder, str) else network_of(self.host, encoder)
-        super().__init__(
-            model, autoencoders.Autoencoder(network, bool(tied), noise, penalties), name
-        )
+        kind = Marginalized if marginalized else autoencoders.Autoencoder
+        super().__init__(model, kind(network, bool(tied), noise, penalties), name)
 
 
 def network_of(host: Host, encoder: Any) -> Network:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ebmppl.arrays import Array, Backend, Key, ProcessGroup, Shape
 from ebmppl.errors import check_count
+from ebmppl.posteriors.base import Weights
 from ebmppl.posteriors.networks import Network
 from ebmppl.posteriors.stages import Unrolled
 from ebmppl.ppl.host.operations import Known, Operation
@@ -120,6 +121,16 @@ class Adam(Optimizer, Protocol):
         """The inverse of `opened`, given an earlier state."""
 
 
+class StateWatch(Protocol):
+    """The state that networks held before a model ran, such as BatchNorm's statistics."""
+
+    def changed(self) -> list[str]:
+        """The names of whatever holds other state by now."""
+
+    def undo(self) -> None:
+        """Put the state back as it was."""
+
+
 class Host(Protocol):
     """One probabilistic programming language. Instances are stateless, and pickle."""
 
@@ -193,7 +204,7 @@ class Host(Protocol):
     def stand_in(self, info: SiteInfo) -> Array:
         """A value for a free site that has a `family`, which costs nothing to make."""
 
-    def draw(self, key: Key, distribution: Any, count: int) -> Array:
+    def draw(self, key: Key, distribution: Any, count: int, keeps_gradient: bool = False) -> Array:
         """Draw `count` values from one of the host's distributions, along a new first axis."""
 
     def site_value(self, value: Any, info: SiteInfo) -> Array:
@@ -257,6 +268,26 @@ class Host(Protocol):
 
     def stored_value(self, name: str) -> Array | None:
         """A param's value in the host's global store, if it has one."""
+
+    def running_elbo(self) -> tuple[Model, tuple[Any, Any]] | None:
+        """The model and the arguments of the host's own ELBO, if this thread is computing one."""
+
+    # A caller's networks.
+
+    def watching_state(self) -> AbstractContextManager[StateWatch]:
+        """A context that notes the state of the networks that run inside it."""
+
+    def note_copied(self, messages: Iterable[Message]) -> None:
+        """Note that copies of these params are being trained, and not any network's own."""
+
+    def was_left_behind(self, message: Message, value: Any) -> bool:
+        """Whether a param's value is a network's own, just as it was when a copy was trained."""
+
+    def weight_shapes(self, module: Any) -> dict[str, Shape] | None:
+        """The shape of each of a network's weights by its dotted path, or None if it holds none."""
+
+    def with_weights(self, module: Any, weights: Weights) -> Any:
+        """The network with these weights, which is the same one if it can be changed."""
 
     def network(self, module: Any) -> Network | None:
         """Adapt a network of the host's own library, if `module` is one."""

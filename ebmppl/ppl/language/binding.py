@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -39,7 +40,13 @@ from ebmppl.ppl.host.protocol import (
 from ebmppl.ppl.host.reprs import shown
 from ebmppl.ppl.language.identity import warn_if_of_another_model
 from ebmppl.ppl.language.primitives import data_plate
-from ebmppl.ppl.tracing.trace import PARTIAL, ModelTrace, Site, active_trace
+from ebmppl.ppl.tracing.trace import (
+    PARTIAL,
+    ModelTrace,
+    Site,
+    active_trace,
+    run_with_any_row_axis,
+)
 
 HELD: ContextVar[Callable[[str], bool]] = ContextVar("ebmppl_held", default=lambda name: False)
 """Whether a `freeze` further out will hide a param, which must then stay clear of `SVI`."""
@@ -230,9 +237,9 @@ class _WithParams(Wrapper):
 
 
 def _is_a_guides(name: str, model_params: set[str]) -> bool:
-    """Whether a param has a name like "encoder.bias0", "AutoNormal.locs.h" or "h_auto_loc"."""
-    owner, dot, _ = name.partition(".")
-    is_apart = bool(dot) and owner not in {x.partition(".")[0] for x in model_params}
+    """Whether a param has a name like "encoder.bias0", "encoder$params" or "h_auto_loc"."""
+    owner, *rest = re.split(r"[.$]", name)
+    is_apart = bool(rest) and owner not in {re.split(r"[.$]", x)[0] for x in model_params}
     return is_apart or "_auto_" in f"_{name}"
 
 
@@ -251,7 +258,7 @@ class _Clamped(Wrapper, HasMovedFields):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = active_trace(self.host)
         with self.host.hidden(), self.host.isolated(0):
-            trace = ModelTrace(self.host, self.model, args, kwargs).run()
+            trace = run_with_any_row_axis(ModelTrace(self.host, self.model, args, kwargs))
         expected = {**trace.columns, **(_COLUMNS.get() if outer is None else outer.columns)}
         own = self._in_order(expected, trace.sites)
         with own.in_force(trace.sites):

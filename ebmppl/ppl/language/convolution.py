@@ -33,6 +33,9 @@ class Convolution(HasMovedFields):
             `OneHot(logits, allow_off=True)`. See `map_shape`.
         input_pool_size: that of the layer below, if the image is its pools: a pixel is then the sum
             of a pool, which is 1 if any of its units is on.
+        tile_size: k, for a tiled convolution (Le et al. 2010), in which only the units that lie a
+            multiple of k places apart share their weights. Each map then takes k² consecutive
+            filters: one for each place in a k x k tile, row by row.
 
     Attributes:
         map_shape: (filters, height, width). With pools, the height and width count those, and a
@@ -48,6 +51,7 @@ class Convolution(HasMovedFields):
         filter_size: int | None = None,
         pool_size: int = 1,
         input_pool_size: int = 1,
+        tile_size: int = 1,
     ) -> None:
         image, shape = checked_image_shape(image_shape), tuple(np.shape(filters))
         sides = shape[2:] if filter_size is None else (check_count("filter_size", filter_size),) * 2
@@ -58,7 +62,7 @@ class Convolution(HasMovedFields):
                 f"{image[0]}, height, width), or be flat with a filter_size, but they are {shape}."
             )
         self.filters = filters
-        self.stencil = stencil(image, whole, stride, pool_size, input_pool_size)
+        self.stencil = stencil(image, whole, stride, pool_size, input_pool_size, tile_size)
         self.map_shape = map_shape(self.stencil)
 
     @property
@@ -98,11 +102,17 @@ def checked_image_shape(image_shape: Any) -> Shape:
 
 
 def stencil(
-    image: Shape, filters: Shape, stride: int, pool_size: int, input_pool_size: int
+    image: Shape, filters: Shape, stride: int, pool_size: int, input_pool_size: int, tile_size: int
 ) -> Stencil:
     """Build the stencil of a convolution, and refuse shapes that don't fit."""
     pools = check_count("pool_size", pool_size), check_count("input_pool_size", input_pool_size)
-    found = Stencil(image, filters, check_count("stride", stride), *pools)
+    tile = check_count("tile_size", tile_size)
+    found = Stencil(image, filters, check_count("stride", stride), *pools, tile_size=tile)
+    if filters[0] % tile**2:
+        raise ValueError(
+            f"With a tile_size of {tile}, each map takes {tile**2} filters, but there are "
+            f"{filters[0]}. Give a multiple of that."
+        )
     room = np.subtract(image[1:], filters[2:])
     if (room < 0).any() or (room % stride).any():
         raise ValueError(
@@ -110,11 +120,12 @@ def stencil(
             f"{image[1:]}: each side less the filter's must be a multiple of the stride, and not "
             "negative. Crop or pad the images."
         )
-    if any(side % pool_size for side in found.grid[1:]):
-        raise ValueError(
-            f"The maps have the shape {found.grid[1:]}, which pools of side {pool_size} don't "
-            "tile. Change the filters' size, or crop or pad the images."
-        )
+    for what, size in (("pools", pool_size), ("squares", tile)):
+        if any(side % size for side in found.grid[1:]):
+            raise ValueError(
+                f"The maps have the shape {found.grid[1:]}, which {what} of side {size} don't "
+                "tile. Change the filters' size, or crop or pad the images."
+            )
     return found
 
 

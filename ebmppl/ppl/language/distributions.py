@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ebmppl.arrays import Array, Backend, Key, Shape, backend, detached
-from ebmppl.density import priors
+from ebmppl.arrays import Array, Backend, Key, Shape, backend, detached, to_numpy
+from ebmppl.density import overlapping, priors
 from ebmppl.density.families import Linear, one_hot, spike_and_slab, spin
 from ebmppl.density.links import linear_predictor
 from ebmppl.errors import check_count
@@ -172,16 +172,28 @@ class GroupLaplace(Portable):
 
     |group| is the Euclidean length, so at a mode whole groups vanish (Yuan and Lin 2006). `scale`
     has a last axis of units, which are the event. A group takes the mean of its units' scales.
+
+    For groups that overlap, as in topographic ICA (Hyvärinen, Hoyer and Inki 2001), give `groups`
+    in place of `group_size`: a fixed matrix with each unit's weight in each group, shaped (groups,
+    units). A group's term is then √(0.01 + Σ weight · (unit / scale)²), which is smooth, so modes
+    have no exact zeros. Draws take 30 Gibbs sweeps. The normalizer is estimated once, to about
+    0.002 · √units nats.
     """
 
-    def _set(self, scale: Any, group_size: int) -> tuple[Shape, Shape]:
-        self.scale, self.group_size = self._floats(scale), check_count("group_size", group_size)
+    groups: overlapping.Groups | None = None
+
+    def _set(self, scale: Any, group_size: int | None, groups: Any) -> tuple[Shape, Shape]:
+        if (group_size is None) == (groups is None):
+            raise TypeError("GroupLaplace needs either a group_size or groups, and not both.")
+        self.scale = self._floats(scale)
+        self.group_size = 1 if group_size is None else check_count("group_size", group_size)
         shape = tuple(self.scale.shape)
-        if not shape or shape[-1] % group_size:
+        if not shape or shape[-1] % self.group_size:
             raise ValueError(
-                f"GroupLaplace needs a scale for each unit, in whole groups of {group_size}, but "
-                f"scale has the shape {shape}."
+                f"GroupLaplace needs a scale for each unit, in whole groups of {self.group_size}, "
+                f"but scale has the shape {shape}."
             )
+        self.groups = None if groups is None else _checked_groups(groups, shape[-1])
         return shape[:-1], shape[-1:]
 
     @property
@@ -190,9 +202,13 @@ class GroupLaplace(Portable):
 
     @property
     def variance(self) -> Array:
+        if self.groups is not None:
+            raise NotImplementedError("Groups that overlap have no variance in closed form.")
         return self._full((self.group_size + 1) * self.as_prior().scale ** 2)
 
-    def as_prior(self) -> priors.Laplace:
+    def as_prior(self) -> priors.ScaleMixture:
+        if self.groups is not None:
+            return overlapping.Overlapping(0 * self.scale, self.scale, self.groups)
         prior = priors.Laplace(0 * self.scale, self.scale, self.group_size)
         return priors.Laplace(prior.loc, prior.shared_in_groups(self.scale), self.group_size)
 
@@ -201,6 +217,20 @@ class GroupLaplace(Portable):
 
     def _log_prob(self, value: Array) -> Array:
         return self.as_prior().log_prob(value + self.mean)
+
+
+def _checked_groups(groups: Any, num_units: int) -> overlapping.Groups:
+    if isinstance(groups, overlapping.Groups):
+        return groups
+    matrix = to_numpy(groups).astype(float)
+    is_sound = matrix.shape[1:] == (num_units,) and np.isfinite(matrix).all() and matrix.min() >= 0
+    if not (is_sound and matrix.any(0).all() and matrix.any(1).all()):
+        raise ValueError(
+            f"groups must be a matrix of weights of 0 or more, shaped (groups, {num_units}), with "
+            f"no group empty and no unit left out, but it has the shape {matrix.shape}, and "
+            f"{np.count_nonzero(matrix)} entries that aren't 0."
+        )
+    return overlapping.Groups.of(matrix)
 
 
 class _Linear(Portable):

@@ -122,6 +122,8 @@ class _WatchedPlate:
     def __exit__(self, *error: Any) -> None:
         self._handler.__exit__(*error)
         self._plate.__exit__(*error)
+        if error[0] is None and isinstance(self._watch, misuse.EnergyWatch):
+            self._watch.finish()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._plate)

@@ -54,6 +54,7 @@ class BoundKernel(ShownAsCalled, Hosted):
     """Only a kernel that 0.1.0 pickled keeps this value, so that its chains go on as they began."""
     _reading: Reading | None = None
     """The structure that `read_model` found, which can't be checked on traced values."""
+    _adds_row = False
 
     def __init__(self, model: Model, core: Kernel) -> None:
         check_model(model)
@@ -86,13 +87,14 @@ class BoundKernel(ShownAsCalled, Hosted):
     def read_model(self, call: Call) -> TracedModel:
         """Trace and check the model on these arguments, and specialize it for a run."""
         traced = self.model_reader().read(call)
-        self._reading = traced.reading
+        self._reading, self._adds_row = traced.reading, traced.trace.adds_row
+        self.check_applies(traced)
         return self.specialized(traced)
 
     def reread_model(self, call: Call) -> TracedModel:
         """The result of the last `read_model`, for arguments whose values may be out of sight."""
         reader = self.model_reader()
-        reader.reading = self._reading
+        reader.reading, reader.adds_row = self._reading, self._adds_row
         return self.specialized(reader.assemble(reader.trace_call(call)))
 
     @property
@@ -103,9 +105,12 @@ class BoundKernel(ShownAsCalled, Hosted):
     def default_num_chains(self, traced: TracedModel) -> int:
         return _NUM_CHAINS
 
+    def check_applies(self, traced: TracedModel) -> None:
+        """Refuse a model that this kernel is to sample or to train, if it doesn't suit."""
+
     def specialized(self, traced: TracedModel) -> TracedModel:
         """The traced model, with its target in the form that this kernel runs best on."""
-        if not self.core.is_invariant:  # such a kernel moves the weights
+        if not (self.core.is_invariant or self.core.is_approximate):  # it moves the weights
             return traced
         return traced.with_target(sparsified(traced.target))
 
@@ -186,13 +191,16 @@ def check_kernel(host: Host, kernel: Any) -> None:
         )
 
 
-def inner_kernel(host: Host, kernel: Any, user: str, fix: str = "") -> Kernel:
+def inner_kernel(
+    host: Host, kernel: Any, user: str, fix: str = "", *, may_be_approximate: bool = False
+) -> Kernel:
     """The core of `kernel`, checked for a `user` that will run it on targets of its own."""
     check_kernel(host, kernel)
-    if not kernel.core.is_invariant:
+    if not (kernel.core.is_invariant or (may_be_approximate and kernel.core.is_approximate)):
+        what = repr(kernel) if kernel.core.is_approximate else type(kernel).__name__
         raise ValueError(
-            f"{user} needs a kernel that samples the model, but {type(kernel).__name__} doesn't "
-            f"leave the model's distribution invariant. Use ebm.BlockGibbs(model){fix}."
+            f"{user} needs a kernel that samples the model, but {what} doesn't leave the model's "
+            f"distribution invariant. Use ebm.BlockGibbs(model){fix}."
         )
     if kernel.why_not_composable is not None:
         raise ValueError(f"{user} can't run this kernel: {kernel.why_not_composable}")

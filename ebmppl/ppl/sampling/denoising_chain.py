@@ -1,13 +1,14 @@
-"""Sample from a denoising auto-encoder (Bengio, Yao, Alain and Vincent 2013)."""
+"""Sample from a denoising auto-encoder, or from a contractive one."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ebmppl.arrays import Key, Shape, backend
+from ebmppl.arrays import Array, Key, Shape, backend
 from ebmppl.density.batch import Batch
 from ebmppl.density.target import Target, Values
+from ebmppl.errors import check_positive
 from ebmppl.kernels.base import Info, Kernel, Tune, batch_shape_of
 from ebmppl.posteriors.autoencoders import Autoencoder
 from ebmppl.posteriors.base import WeightedInference
@@ -43,6 +44,50 @@ class _Denoise(Kernel[_DenoisingState, WeightedInference]):
         return _DenoisingState(values, guide), info
 
 
+class _WalkState(NamedTuple):
+    values: Values
+    means: Array
+    """The decoder's last reconstruction, which is what the walk goes on from."""
+    guide: WeightedInference
+
+
+@dataclass(frozen=True)
+class _JacobianWalk(Kernel[_WalkState, WeightedInference]):
+    """The core of a `DenoisingChain` whose noise follows the encoder's Jacobian."""
+
+    scale: float
+    is_invariant = can_be_a_block = False
+
+    def init(self, target: Target, values: Values, data: WeightedInference) -> _WalkState:
+        return _WalkState(values, values[target.names[-1]], data)
+
+    def step(
+        self, key: Key, target: Target, state: _WalkState, tune: Tune
+    ) -> tuple[_WalkState, Info]:
+        ops, (hidden, visible), guide = backend(key), target.names, state.guide
+        noise_key, draw_key = ops.split(key)
+
+        def encoded(x: Array) -> Array:
+            return guide.inference.codes(_batch(target, {visible: x}), guide.weights).means[hidden]
+
+        def half_square(noise: Array) -> Array:
+            """½ |J' noise|², whose gradient is J J' noise."""
+            pulled = ops.differentiable_grad(lambda x: encoded(x) * noise, state.means)
+            return 0.5 * pulled * pulled
+
+        codes = encoded(state.means)
+        codes = codes + ops.grad(
+            half_square, self.scale * ops.normal(noise_key, codes.shape, codes)
+        )
+        layer = target.conditional(visible, {hidden: codes})
+        means = layer.family.mean(layer.natural)
+        is_drawn = layer.family.is_whole
+        x = layer.sample(draw_key, batch_shape_of(state.values)) if is_drawn else means
+        values, change = {hidden: codes, visible: x}, abs(means - state.means).mean(-1)
+        info = {"lp": target.log_density(values), "denoising_change": change}
+        return _WalkState(values, means, guide), info
+
+
 class DenoisingChain(BoundKernel):
     """A denoising auto-encoder's Markov chain: corrupt v, encode it, and draw v from the decoder.
 
@@ -54,16 +99,22 @@ class DenoisingChain(BoundKernel):
 
     Args:
         guide: a trained `AutoencoderGuide` with a `corruption`, such as `result.guide`.
+        jacobian_noise: σ, to sample a contractive auto-encoder, which needs no corruption (Rifai,
+            Bengio, Dauphin and Vincent 2012). A step adds J J' ε to the codes, for the encoder's
+            Jacobian J and ε ~ Normal(0, σ), and goes on from the decoder's mean. Real-valued
+            draws are those means, and binary ones are drawn from them.
     """
 
-    def __init__(self, guide: BoundGuide) -> None:
+    def __init__(self, guide: BoundGuide, *, jacobian_noise: float | None = None) -> None:
         check_guide(self.host, guide)
-        if not isinstance(guide.core, Autoencoder) or guide.core.corruption is None:
+        scale = None if jacobian_noise is None else check_positive("jacobian_noise", jacobian_noise)
+        if not isinstance(guide.core, Autoencoder) or not (guide.core.corruption or scale):
             raise ValueError(
                 "DenoisingChain needs an AutoencoderGuide that was trained with a corruption, such "
-                'as ebm.AutoencoderGuide(model, corruption="salt_and_pepper").'
+                'as ebm.AutoencoderGuide(model, corruption="salt_and_pepper"); or, for a '
+                "contractive one, a jacobian_noise."
             )
-        super().__init__(guide.model_fn, _Denoise())
+        super().__init__(guide.model_fn, _JacobianWalk(scale) if scale else _Denoise())
         self._guide = guide
 
     def side_input(self, traced: TracedModel) -> Any:

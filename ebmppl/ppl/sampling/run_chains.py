@@ -106,7 +106,7 @@ def run_chains(
         num_chains = kernel.default_num_chains(traced) if earlier is None else earlier.num_chains
     num_chains = check_count("num_chains", num_chains)
     if earlier is None:
-        is_random = init_values is None and kernel.core.is_invariant
+        is_random = init_values is None and (kernel.core.is_invariant or kernel.core.is_approximate)
         num_starts = starts.count(num_superchains, num_chains, schedule.num_draws, is_random)
     else:
         num_starts = earlier.num_starts

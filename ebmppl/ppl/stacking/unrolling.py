@@ -52,9 +52,10 @@ def unroll(
     stages = [stage for stage in found if stage is not None]
     if len(stages) < len(found):
         raise ValueError(
-            "Only layers that one pass computes can be unrolled: RBMs, and learners under PSDGuide "
-            "or the built-in layer of AutoencoderGuide, which observe their data unchanged. "
-            "Max-pooling has no decoder. For fixed features from any stack, use its encode."
+            "Only layers that one pass computes can be unrolled: RBMs, and learners under the "
+            "built-in layer of PSDGuide or AutoencoderGuide, which observe their data unchanged. "
+            "Max-pooling has no decoder. For fixed features from any stack, use its encode; for an "
+            "encoder of your own, ebm.update_module."
         )
     if num_outputs is not None:
         top = stages[-1]

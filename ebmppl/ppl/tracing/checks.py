@@ -138,12 +138,22 @@ def check_target(target: Target) -> None:
         raise ValueError(propriety.why_improper(target))
 
 
-def warn_if_untrained(trace: ModelTrace) -> None:
-    """Warn of any params that still have their initial values."""
-    if unbound := [name for name, param in trace.params.items() if not param.is_bound]:
+def warn_if_untrained(trace: ModelTrace, what: str = "model") -> None:
+    """Warn of any params that still have their initial values. `what` is "model" or "guide"."""
+    warn_of_initial_values([name for name, x in trace.params.items() if not x.is_bound], what)
+    if names := trace.left_behind:
         warn(
-            f"The params {quoted(unbound)} have their initial values, so this model may be "
-            "untrained. Use result.model from ebm.fit, or ebm.with_params(model, params)."
+            f"The weights {quoted(names[:3])} are as they were before ebm.fit, which trains a copy "
+            f"of a network, so this {what} may be untrained. Use result.{what}, or put the trained "
+            "weights into the network with ebm.update_module(module, result.params)."
+        )
+
+
+def warn_of_initial_values(names: list[str], what: str) -> None:
+    if names:
+        warn(
+            f"The params {quoted(names)} have their initial values, so this {what} may be "
+            f"untrained. Use result.{what} from ebm.fit, or ebm.with_params({what}, params)."
         )
 
 

@@ -91,6 +91,7 @@ class DatasetReader:
         arrays, sites, visible = head.trace.arrays, head.trace.sites, head.batch.visible
         feeds = {n: i for n in visible for i, x in enumerate(arrays) if sites[n].given is x}
         is_plain = not (head.batch.has_covariates or head.target.remainder or self.reader.pinned)
+        is_plain &= not self.reader.keeps_inputs
         is_whole = sorted(feeds.values()) == list(range(len(arrays)))
         return head, feeds if is_plain and is_whole and feeds.keys() == visible.keys() else {}
 

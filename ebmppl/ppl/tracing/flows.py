@@ -37,13 +37,13 @@ def find_flows(trace: ModelTrace, tags: dict[int, str], watched: list[Site]) -> 
             return {
                 f"{kind} {name}": [host.ops.asarray(x) for x in arrays if x is not None]
                 for name, site in sites.items()
-                for kind, arrays in _ingredients(trace, site)
+                for kind, arrays in ingredients(trace, site)
             }
 
     return host.dependencies(rerun, inputs)
 
 
-def _ingredients(trace: ModelTrace, site: Site) -> Iterator[tuple[str, list[Array | None]]]:
+def ingredients(trace: ModelTrace, site: Site) -> Iterator[tuple[str, list[Array | None]]]:
     """Yield each kind of ingredient of a statement's term, with its arrays."""
     info = site.info
     yield "strength", [info.strength]

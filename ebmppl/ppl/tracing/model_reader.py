@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -24,14 +25,15 @@ from ebmppl.ppl.data.conversion import (
     row_orders,
     with_arguments,
 )
-from ebmppl.ppl.host.protocol import Host, Model, Params, check_model, default_float
-from ebmppl.ppl.tracing import integers, plain_code, surveys
+from ebmppl.ppl.host.protocol import Host, Model, Params, StateWatch, check_model, default_float
+from ebmppl.ppl.tracing import integers, networks, plain_code, surveys
 from ebmppl.ppl.tracing.assembly import TracedModel, assemble
 from ebmppl.ppl.tracing.checks import check_data, check_target, warn_if_untrained, warn_of_log_z
 from ebmppl.ppl.tracing.energies import Scope
+from ebmppl.ppl.tracing.inputs import Inputs
 from ebmppl.ppl.tracing.pins import pinned_sites
 from ebmppl.ppl.tracing.roles import Reading, Roles, find_roles
-from ebmppl.ppl.tracing.trace import ModelTrace, ShapeError
+from ebmppl.ppl.tracing.trace import ModelTrace, ShapeError, WithRowAxis, run_with_any_row_axis
 from ebmppl.ppl.tracing.uses import find_uses
 
 
@@ -54,6 +56,13 @@ class ModelReader(HasMovedFields):
     """Whether these are the same at every step, and so may serve as indices. Data never are."""
     reading: Reading | None = None
     """What an earlier reader found, to be used as it is where values can't be looked at."""
+    keeps_inputs = False
+    """Whether each batch is to hold the model's arguments and params, as its `inputs`."""
+    adds_row = False
+    """Whether the model needs an axis of rows even where it gets no data."""
+    _has_run = _has_checked_noise = False
+    _stateful: StateWatch | None = None
+    """The state that the first run changed, until it is known whether the model is run again."""
 
     def __init__(
         self, host: Host, model: Model, has_data: bool, allows_missing: bool = False
@@ -84,12 +93,25 @@ class ModelReader(HasMovedFields):
 
         Tables are put in the order of the columns that the params were learned from.
         """
-        trace = self._fitted(call, params or {}, seed, use_store)
+        fitted = self._fitted if self._has_run else self._first_fitted
+        trace = fitted(call, params or {}, seed, use_store)
         if tables := _matched(trace, call):
             call = _replaced(call, tables)
             trace = self._fitted(call, params or {}, seed, use_store)
         if self._keeps_more_integers(trace, call):
             trace = self._fitted(call, params or {}, seed, use_store)
+        return trace
+
+    def _first_fitted(self, *args: Any) -> ModelTrace:
+        """`_fitted`, with a watch on the state of the model's networks."""
+        with self.host.watching_state() as watch:
+            try:
+                trace = self._fitted(*args)
+            except (ValueError, RuntimeError) as error:  # as BatchNorm raises on one row
+                if watch.changed() and not isinstance(error, ShapeError):
+                    networks.refuse_state(watch, error)
+                raise
+        self._has_run, self._stateful = True, watch if watch.changed() else None
         return trace
 
     def _keeps_more_integers(self, trace: ModelTrace, call: Call) -> bool:
@@ -117,7 +139,12 @@ class ModelReader(HasMovedFields):
                 nullcontext() if seed is None else self.host.isolated(seed),
                 self.host.unvalidated() if self.allows_missing else nullcontext(),
             ):
-                return ModelTrace(self.host, self.model, *call, params, {}, use_store).run()
+                model = WithRowAxis(self.host, self.model) if self.adds_row else self.model
+                trace = run_with_any_row_axis(
+                    ModelTrace(self.host, model, *call, params, {}, use_store)
+                )
+            self.adds_row = trace.adds_row
+            return trace
 
         floats = self.as_arrays(call)
         try:
@@ -141,6 +168,12 @@ class ModelReader(HasMovedFields):
         reader.needs_integers, reader.large = self.needs_integers, dict(self.large)
         return reader
 
+    def without_model(self) -> ModelReader:
+        """A copy that knows what this one does, and holds no model until it is given one."""
+        reader: Any = copy.copy(self)
+        reader.model = None
+        return reader
+
     def roles(self, trace: ModelTrace) -> Roles:
         """The roles of a trace's sites, which are found once for each structure of trace.
 
@@ -155,6 +188,9 @@ class ModelReader(HasMovedFields):
             return self._roles[signature]
         uses = find_uses(trace, self.has_data)
         roles = find_roles(trace, uses)
+        if self._stateful is not None and roles.dependents:
+            networks.refuse_state(self._stateful)
+        self._stateful = None
         if self.reads_plain_code and roles.dependents:
             reading = self.reading or plain_code.find_reading(trace, uses, roles, self._scope())
             if reading.coupled:
@@ -177,6 +213,9 @@ class ModelReader(HasMovedFields):
         if self.pinned is None:
             self.pinned = pinned_sites(trace)
         traced = assemble(trace, self.roles(trace), self.incomplete, self.pinned)
+        if self.keeps_inputs:
+            batch = replace(traced.batch, inputs=Inputs.of(trace, traced.batch))
+            traced = replace(traced, batch=batch)
         if self.omits_missing:
             return replace(traced, batch=traced.batch.without_missing())
         return traced
@@ -188,6 +227,11 @@ class ModelReader(HasMovedFields):
 
     def inspect(self, trace: ModelTrace, first_row: int = 0) -> TracedModel:
         """Assemble a trace for use outside `SVI`, checked and cut off from any gradient."""
+        traced = self.checked(trace, first_row)
+        return replace(traced, batch=detached(traced.batch))
+
+    def checked(self, trace: ModelTrace, first_row: int = 0) -> TracedModel:
+        """Assemble a trace for use outside `SVI`, and check it as far as its values can be read."""
         self.check(trace, first_row)
         traced = self.assemble(trace)
         if traced.row_weight != 1:
@@ -196,11 +240,19 @@ class ModelReader(HasMovedFields):
                 "ebm.data_plate, or a plate without subsampling; ebm.fit makes its own batches."
             )
         check_target(traced.target)
-        self.check_rows(traced)
-        return replace(traced, batch=detached(traced.batch))
+        self.check_rows(traced, has_fixed_seed=True)
+        return traced
 
-    def check_rows(self, traced: TracedModel) -> None:
-        """Refuse a remainder that ties rows together. It is tried once, when values allow."""
+    def check_rows(self, traced: TracedModel, has_fixed_seed: bool = False) -> None:
+        """Refuse terms that are random, or tie rows together. It is tried once, when values allow.
+
+        Unless the model `has_fixed_seed`, only those statements that are run again need be fixed.
+        """
+        is_energy = traced.target.remainder is not None or bool(traced.trace.energies)
+        is_due = not self._has_checked_noise and (is_energy or has_fixed_seed)
+        if is_due and all(map(self.host.ops.is_concrete, tree_leaves(traced.batch))):
+            networks.check_no_noise(traced.trace, is_energy)
+            self._has_checked_noise = True
         if not self._has_checked_rows and surveys.is_surveyable(traced.target):
             surveys.check_rows_apart(traced, self.roles(traced.trace))
             self._has_checked_rows = True
@@ -208,6 +260,9 @@ class ModelReader(HasMovedFields):
     def read(self, call: Call) -> TracedModel:
         """Trace and inspect a model that should have been trained by now."""
         traced = self.inspect(self.trace_call(call))
+        if surveys.is_surveyable(traced.target) and networks.depends_on_row_axis(traced.trace):
+            self.adds_row, self._roles = True, {}
+            traced = self.inspect(self.trace_call(call))
         warn_if_untrained(traced.trace)
         warn_of_log_z(self.roles(traced.trace).unnormalized)
         if not surveys.is_surveyable(traced.target):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Hashable
@@ -37,11 +38,6 @@ def remainder_of(
     If the rows are alike, one stands for all, so that chains need not match the batch.
     """
     ops = trace.host.ops
-    if any(message["type"] == "mutable" for message in trace.messages.values()):
-        raise ValueError(
-            f"Site {next(iter(roles.non_conjugate))!r} is not conjugate, so the model is run again "
-            "at every step, which can't carry its mutable state. Make that state a param."
-        )
     arrays = [x for x in tree_leaves((trace.args, trace.kwargs)) if ops.is_array(x)]
     one_row = are_rows_alike and bool(rows)
     function = RemainderFn(
@@ -54,9 +50,11 @@ def remainder_of(
     rest = Remainder(
         function, sites, roles.children, coupled, () if one_row else rows, inputs, {}, {}
     )
-    has_other_terms = not set(roles.dependents) <= set(roles.leaves)
     if (reading := roles.reading) is not None:
         rest = replace(rest, conditionals=tuple(reading.conditionals), gates=reading.gates)
+        # A conditional is read from all the statements on its layer, so none can be left out.
+        rest = replace(rest, sinks=() if reading.conditionals else roles.sinks)
+    has_other_terms = not set(roles.dependents) <= {*roles.leaves, *rest.sinks}
     return replace(rest, leaves=roles.leaves, has_other_terms=has_other_terms)
 
 
@@ -65,6 +63,9 @@ class RemainderFn(HasMovedFields):
 
     A model needn't broadcast, so it is mapped over the chains.
     """
+
+    skipped: tuple[str, ...] = ()
+    """The statements whose terms are left out."""
 
     def __init__(
         self,
@@ -104,6 +105,12 @@ class RemainderFn(HasMovedFields):
 
     def __hash__(self) -> int:
         return hash(self.identity)
+
+    def without(self, names: tuple[str, ...]) -> RemainderFn:
+        """The function of the other statements' terms."""
+        other = copy.copy(self)
+        other.identity, other.skipped = (self.identity, names), (*self.skipped, *names)
+        return other
 
     def __call__(self, inputs: Any, values: Values) -> Terms:
         batch, (offset, increments) = self._mapped(functools.partial(self._terms, inputs), values)
@@ -163,7 +170,8 @@ class RemainderFn(HasMovedFields):
             if codec is not None and (term := codec.log_jacobian(x)) is not None:
                 offsets.append(term.reshape((*rows, -1)).sum(-1))
         for name in self._roles.dependents:
-            if name in self._roles.leaves and name in self._roles.unlisted and name not in values:
+            is_leaf = name in self._roles.leaves and name in self._roles.unlisted
+            if name in self.skipped or (is_leaf and name not in values):
                 continue  # it has been summed out
             offset, additions = self._site_terms(sites[name], values, like)
             offsets += [] if offset is None else [offset]

@@ -74,6 +74,8 @@ class Roles(HasMovedFields):
     """The visible sites that no family or codec can hold as they are. They are only scored."""
     leaves: tuple[str, ...] = ()
     """The `unlisted` sites and visible labels that are normalized, and on which nothing depends."""
+    sinks: tuple[str, ...] = ()
+    """In an undirected model, the `children` that are normalized, and on which nothing depends."""
     unnormalized: tuple[tuple[str, str], ...] = ()
     """Each factor that is a prior on a hidden discrete layer, with a continuous site in it."""
     reading: Reading | None = None
@@ -132,6 +134,10 @@ def find_roles(trace: ModelTrace, uses: Uses, energies: Collection[str] = ()) ->
     roles.is_directed = not (is_cyclic or energies) and _is_directed(
         trace, roles.layers, {*dependents, *roles.links}
     )
+    if not roles.is_directed:
+        spare = dependents - used - {*roles.leaves, *roles.non_conjugate}
+        sinks = [trace.sites[name] for name in roles.children if name in spare]
+        roles.sinks = _names([x for x in sinks if x.info.is_normalized and _is_plain(x)])
     roles.unnormalized = tuple(find_unnormalized_priors(trace, uses, roles.dependents))
     # Rows that the model closes over can't be told from one another's covariates.
     roles.has_covariates |= bool(dependents and visible and not fed)

@@ -48,7 +48,7 @@ def check_rows_apart(traced: TracedModel, roles: Roles) -> None:
             raise ValueError(
                 f"The rows of the plate depend on each other, through {quoted(roles.dependents)}. "
                 "A plate declares them independent. Make that axis part of each site's event "
-                "instead, with .to_event."
+                "instead, with .to_event. In a network, use LayerNorm in place of BatchNorm."
             )
 
 

@@ -19,7 +19,7 @@ from ebmppl.errors import quoted
 from ebmppl.ppl.data.columns import Names, are_strings, warn_if_shuffled
 from ebmppl.ppl.data.conversion import Argument, arguments, in_order, is_array_like, is_native
 from ebmppl.ppl.host.placement import follow_device, placed_param, settle_device
-from ebmppl.ppl.host.protocol import FROZEN, Host, Message, Model, Params
+from ebmppl.ppl.host.protocol import FROZEN, Host, Message, Model, Params, Wrapper
 from ebmppl.ppl.host.site_info import SiteInfo
 from ebmppl.ppl.structure.energy import Energy
 
@@ -151,6 +151,11 @@ class ModelTrace:
     """The statements that have been read as fields and couplings, once a reader has done so."""
     coupled: tuple[str, ...] = field(default=(), init=False)
     """The sites that owe their family to a coupling among the `energies`."""
+    adds_row: bool = field(default=False, init=False)
+    """Whether the model is handed each site of `in_lone_row` as a batch of one row."""
+    asked_for_key: bool = field(default=False, init=False)
+    """Whether the model took a random key, other than for a param's initial value."""
+    _is_in_lone_row: bool = field(default=False, init=False)
     _aliases: list[tuple[Any, View]] = field(default_factory=list, init=False)
     _defaults: dict[str, tuple[Any, bool]] = field(default_factory=dict, init=False)
 
@@ -223,6 +228,17 @@ class ModelTrace:
         return {name: param.value for name, param in self.params.items()}
 
     @property
+    def failed_without_rows(self) -> bool:
+        """Whether the run stopped after a site, inside a `data_plate` that got no data."""
+        return self._is_in_lone_row and bool(self.sites)
+
+    @property
+    def left_behind(self) -> list[str]:
+        """The params that a network still holds as it did when `fit` trained a copy of them."""
+        unbound = {name: x.value for name, x in self.params.items() if name in self._defaults}
+        return [n for n, x in unbound.items() if self.host.was_left_behind(self.messages[n], x)]
+
+    @property
     def declared_couplings(self) -> dict[str, CouplingArgs]:
         """The arguments of each `couple` statement."""
         return {name: site.coupling for name, site in self.sites.items() if site.coupling}
@@ -268,8 +284,9 @@ class ModelTrace:
     @contextmanager
     def lone_row(self) -> Iterator[None]:
         """A context that notes the statements within it, in `in_lone_row`."""
-        earlier = set(self.sites)
+        earlier, self._is_in_lone_row = set(self.sites), True
         yield
+        self._is_in_lone_row = False
         self.in_lone_row |= self.sites.keys() - earlier
 
     def add_alias(self, value: Any, view: View) -> None:
@@ -296,7 +313,17 @@ class ModelTrace:
         """The view of a site that has its layer's units, in their order."""
         return View(name, is_one_hot=self.sites[name].info.is_index)
 
+    @property
+    def _pads(self) -> bool:
+        return self.adds_row and self._is_in_lone_row and not self.has_data_plate
+
+    def _described(self, message: Message) -> SiteInfo:
+        """A statement's distribution, without any axis of rows that this trace gave its inputs."""
+        info = self.host.describe(message, self.messages)
+        return replace(info, batch_shape=()) if self._pads and info.batch_shape == (1,) else info
+
     def _before(self, message: Message) -> None:
+        self.asked_for_key |= message["type"] == "prng_key"
         if (name := message.get("name")) in self.ignored:
             return
         if message["type"] in ("param", FROZEN, "mutable") and name in self.param_values:
@@ -305,11 +332,13 @@ class ModelTrace:
             return
         elif message["type"] == "param":
             if self._defaults.get(name, (None,))[0] is None:
+                had_asked = self.asked_for_key
                 value, is_trained = self.host.initial_value(message, self.use_store)
+                self.asked_for_key = had_asked
                 self._defaults[name] = placed_param(self.host, value), is_trained
             message["value"] = self._defaults[name][0]
         elif message["type"] == "sample" and self.host.is_site(message):
-            info = self.host.describe(message, self.messages)
+            info = self._described(message)
             message["value"] = self.host.stand_in(info) if info.family or info.coupled else None
             self._defaults[name] = (message["value"], False)
 
@@ -336,7 +365,7 @@ class ModelTrace:
     def _add_site(self, name: str, message: Message) -> None:
         if name in self.sites:
             raise ValueError(f"The model uses the site name {name!r} twice. Rename one.")
-        info, given = self.host.describe(message, self.messages), message["value"]
+        info, given = self._described(message), message["value"]
         codes = None if info.predictor is None else self.view(info.predictor.codes)
         parent = codes.source if codes and codes == self._view_of_layer(codes.source) else None
         if name in self._defaults and not message["is_observed"]:
@@ -364,6 +393,8 @@ class ModelTrace:
             infer.get(COUPLING),
             parent,
         )
+        if self._pads:
+            site = self._padded(site, message)
         self.sites[name] = site
         follow_device(self.host, (info.declared, site.coupling and site.coupling.weight))
         if given is not None and not info.is_factor:
@@ -371,6 +402,21 @@ class ModelTrace:
             self._check_width(site, tuple(site.value.shape))
         if site.partial is not None:
             self._check_width(site, tuple(site.partial.shape))
+
+    def _padded(self, site: Site, message: Message) -> Site:
+        """Give the model a site's value with an axis of rows, and return the site with none."""
+        if site.coupling is not None:
+            left, right = (
+                x._replace(value=x.value[0]) if x.value.shape[:-1] == (1,) else x
+                for x in site.coupling.operands
+            )
+            return replace(site, coupling=site.coupling._replace(left=left, right=right))
+        if site.info.is_factor:
+            return site
+        value = site.value[0] if tuple(site.value.shape) == (1, *site.shape) else site.value
+        message["value"] = value[None]
+        self.add_alias(message["value"], View(site.name))
+        return replace(site, value=value)
 
     def _check_width(self, site: Site, shape: Shape) -> None:
         """Refuse misshapen values here, before the host broadcasts them or the model trips."""
@@ -395,6 +441,33 @@ class ModelTrace:
                     f"plate took its {shape[0]} units for rows. For one row, pass values[None], "
                     "or table.iloc[[i]]."
                 )
+
+
+@dataclass(frozen=True, eq=False)
+class WithRowAxis(Wrapper):
+    """A model whose networks need an axis of rows, even when it is called with no data."""
+
+    host: Host
+    model: Model
+    keeps_the_density = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (trace := active_trace(self.host)) is not None:
+            trace.adds_row = True
+        return self.model(*args, **kwargs)
+
+
+def run_with_any_row_axis(trace: ModelTrace) -> ModelTrace:
+    """Run a trace. If the model fails on sites that have no rows, run it again with one row."""
+    try:
+        return trace.run()
+    except Exception as error:
+        if trace.adds_row or not trace.failed_without_rows:
+            raise
+        try:
+            return replace(trace, model=WithRowAxis(trace.host, trace.model)).run()
+        except Exception:  # then that was not the cause
+            raise error from error.__cause__
 
 
 def _column_axis(info: SiteInfo) -> int:

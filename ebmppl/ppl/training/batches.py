@@ -10,7 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from ebmppl.arrays import Array, Backend, Key, ProcessGroup, backend, tree_leaves, tree_map
+from ebmppl.arrays import (
+    Array,
+    Backend,
+    Key,
+    ProcessGroup,
+    backend,
+    to_numpy,
+    tree_leaves,
+    tree_map,
+)
 from ebmppl.ppl.data.columns import Names
 from ebmppl.ppl.data.conversion import as_native
 from ebmppl.ppl.data.sources import Dataset, Source
@@ -20,6 +29,7 @@ from ebmppl.ppl.language.binarize import Binarizer, binarize
 from ebmppl.ppl.tracing.dataset_reader import in_the_models_order
 from ebmppl.ppl.tracing.model_reader import ModelReader
 from ebmppl.ppl.training.options import FitOptions
+from ebmppl.storage import digest
 
 _CHUNK_STEPS = 100
 """The most steps in one compiled run. The centering offsets move between runs."""
@@ -28,12 +38,24 @@ _CHUNK_BYTES = 2**25
 
 @dataclass(frozen=True)
 class Batches:
-    """The batches of a run: every row once an epoch, in a fresh order, in chunks of one shape."""
+    """The batches of a run, in chunks of one shape.
+
+    An epoch has every row once, in a fresh order, unless the caller has given one.
+    """
 
     source: Source
     size: int
     rng: np.random.Generator
     processes: ProcessGroup
+    order: Any = None
+    """The option `order`: the numbers of some rows, or a function of the epoch that gives them."""
+
+    @property
+    def order_setting(self) -> Any:
+        """What identifies the order among a run's settings."""
+        if self.order is None or callable(self.order):
+            return self.order and "a function"
+        return digest(self._ordered(1))
 
     @property
     def per_epoch(self) -> int:
@@ -44,7 +66,7 @@ class Batches:
         batch_bytes = self.size * sum(x.nbytes for x in tree_leaves(self.source[:1]))
         return max(1, min(_CHUNK_STEPS, self.per_epoch, _CHUNK_BYTES // batch_bytes))
 
-    def epoch(self, first_step: int) -> Iterator[tuple[Any, Array, int]]:
+    def epoch(self, number: int, first_step: int) -> Iterator[tuple[Any, Array, int]]:
         """Yield this process's rows, shaped (steps, share, ...), their weights, and the steps.
 
         The weights are 0 for rows that only pad out a batch.
@@ -53,11 +75,34 @@ class Batches:
         share = math.ceil(size / processes.size)
         own = processes.rank * share + np.arange(share)
         picks = size * np.arange(length)[:, None] + own % size
-        chunks = self.source.shuffled(self.rng, length * size, first_step * size, picks)
+        span, first = length * size, first_step * size
+        if self.order is None:
+            chunks = self.source.shuffled(self.rng, span, first, picks)
+        else:
+            order = processes.agreed(self._ordered(number))
+            starts = range(first, len(order), span)
+            chunks = (self.source[order[(start + picks) % len(order)]] for start in starts)
         for rows, step in zip(chunks, range(first_step, self.per_epoch, length), strict=True):
             counts = (own < size) & (step * size + picks < len(self.source))
             weights = processes.ops.asarray(counts * (share * processes.size / size))
             yield _on_host(processes.ops, rows), weights, min(length, self.per_epoch - step)
+
+    def _ordered(self, epoch: int) -> np.ndarray:
+        """The caller's order for an epoch, checked, and as long as the data."""
+        order = to_numpy(self.order(epoch) if callable(self.order) else self.order)
+        count, what = len(self.source), f"order({epoch})" if callable(self.order) else "order"
+        if order.ndim != 1 or order.dtype.kind not in "iu" or not 0 < len(order) <= count:
+            raise ValueError(
+                f"{what} must be a list of 1 to {count} numbers of rows, but it has the shape "
+                f"{order.shape} and the dtype {order.dtype}. For a mask, pass "
+                "np.flatnonzero(mask); for scores, np.argsort(scores)."
+            )
+        if order.min() < 0 or order.max() >= count:
+            raise ValueError(
+                f"{what} ranges from {order.min()} to {order.max()}, but the rows are numbered "
+                f"from 0 to {count - 1}, by their positions."
+            )
+        return np.resize(order.astype(np.int64), count)
 
 
 @dataclass(frozen=True)
@@ -108,6 +153,13 @@ def open_training_data(
         )
 
     source = open_data(data, weights=options.weights)
+    if options.order is not None and (
+        source.weights is not None or not isinstance(source, Dataset)
+    ):
+        raise ValueError(
+            "order picks rows by their numbers. So it can't go with weights, which draw the rows, "
+            "nor with an iterable of batches: pass iter(data), to have that written to a file."
+        )
     is_binarize = getattr(preprocess, "__wrapped__", None) is binarize
     each_batch = Binarizer(host, (x for _, x in source.blocks())) if is_binarize else preprocess
     source, columns = arranged(source, each_batch)
@@ -116,7 +168,7 @@ def open_training_data(
         opened = open_data(options.valid, "valid", options.valid_weights)
         opened = arranged(opened.in_order(source.columns, "valid"), preprocess)[0]
         valid = replace(preprocessed(valid_key, opened[:], preprocess), weights=opened.weights)
-    batches = Batches(source, min(options.batch_size, len(source)), rng, processes)
+    batches = Batches(source, min(options.batch_size, len(source)), rng, processes, options.order)
     return TrainingData(batches, each_batch, columns, valid)
 
 

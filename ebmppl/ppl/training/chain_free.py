@@ -12,9 +12,9 @@ from ebmppl.arrays import Array, Key, Shape
 from ebmppl.density.batch import Batch
 from ebmppl.density.target import Values
 from ebmppl.density.terms import Layer
-from ebmppl.errors import check_count, check_positive, quoted
-from ebmppl.objectives import noise_contrastive, pseudo_likelihood, score_matching
-from ebmppl.objectives.penalties import Penalties
+from ebmppl.errors import check_count, check_fraction, check_positive, quoted
+from ebmppl.objectives import margin_ranking, noise_contrastive, pseudo_likelihood, score_matching
+from ebmppl.objectives.penalties import AnyPenalties
 from ebmppl.ppl.host.protocol import Host
 from ebmppl.ppl.training.objectives import BoundObjective
 
@@ -33,10 +33,12 @@ class PseudoLikelihood(BoundObjective):
         num_units: how many units of each row, chosen at random, stand for all. By default all are
             used, at a cost of visible × hidden units a row. A one-hot group counts as one unit.
             A layer that is coupled only to what is seen uses them all, for one matrix product.
-        penalty: a `Penalty` for each of some params, by name.
+        penalty: a `Penalty` for each of some params, or a function of a site's codes, by name.
     """
 
-    def __init__(self, num_units: int | None = None, *, penalty: Penalties | None = None) -> None:
+    def __init__(
+        self, num_units: int | None = None, *, penalty: AnyPenalties | None = None
+    ) -> None:
         super().__init__(
             pseudo_likelihood.PseudoLikelihood(_optional("num_units", num_units)), penalty=penalty
         )
@@ -50,10 +52,12 @@ class RatioMatching(BoundObjective):
 
     Args:
         num_units: how many units of each row, chosen at random, stand for all.
-        penalty: a `Penalty` for each of some params, by name.
+        penalty: a `Penalty` for each of some params, or a function of a site's codes, by name.
     """
 
-    def __init__(self, num_units: int | None = None, *, penalty: Penalties | None = None) -> None:
+    def __init__(
+        self, num_units: int | None = None, *, penalty: AnyPenalties | None = None
+    ) -> None:
         super().__init__(
             pseudo_likelihood.RatioMatching(_optional("num_units", num_units)), penalty=penalty
         )
@@ -69,10 +73,12 @@ class ScoreMatching(BoundObjective):
     Args:
         num_probes: the number of random directions that estimate the Laplacian. By default it is
             exact, which costs a pass through the model for each visible unit.
-        penalty: a `Penalty` for each of some params, by name.
+        penalty: a `Penalty` for each of some params, or a function of a site's codes, by name.
     """
 
-    def __init__(self, num_probes: int | None = None, *, penalty: Penalties | None = None) -> None:
+    def __init__(
+        self, num_probes: int | None = None, *, penalty: AnyPenalties | None = None
+    ) -> None:
         super().__init__(
             score_matching.ScoreMatching(_optional("num_probes", num_probes)), penalty=penalty
         )
@@ -86,10 +92,10 @@ class DenoisingScoreMatching(BoundObjective):
 
     Args:
         noise_scale: σ, in the data's own units.
-        penalty: a `Penalty` for each of some params, by name.
+        penalty: a `Penalty` for each of some params, or a function of a site's codes, by name.
     """
 
-    def __init__(self, noise_scale: float, *, penalty: Penalties | None = None) -> None:
+    def __init__(self, noise_scale: float, *, penalty: AnyPenalties | None = None) -> None:
         scale = check_positive("noise_scale", noise_scale)
         super().__init__(score_matching.DenoisingScoreMatching(scale), penalty=penalty)
 
@@ -105,15 +111,41 @@ class NoiseContrastive(BoundObjective):
         noise: a distribution of the host's over one row, for a model with one visible site. By
             default the units are independent, and fitted to the other half of the row's batch.
         num_samples: the draws of noise in each step, which the rows share.
-        penalty: a `Penalty` for each of some params, by name.
+        penalty: a `Penalty` for each of some params, or a function of a site's codes, by name.
     """
 
     def __init__(
-        self, noise: Any = None, num_samples: int = 100, *, penalty: Penalties | None = None
+        self, noise: Any = None, num_samples: int = 100, *, penalty: AnyPenalties | None = None
     ) -> None:
         chosen = None if noise is None else _HostNoise.of(self.host, noise)
         count = check_count("num_samples", num_samples)
         super().__init__(noise_contrastive.NoiseContrastive(chosen, count), penalty=penalty)
+
+
+class MarginRanking(BoundObjective):
+    """Rank each row above a corrupted copy ṽ, by the loss max(0, margin + F(v) − F(ṽ)).
+
+    In ṽ, some units have their values from other rows of the batch (Collobert and Weston 2008). The
+    result scores rows by `free_energy`, as for finding outliers. It is no estimate of the data's
+    density, so its likelihood and its draws mean little.
+
+    Args:
+        margin: the gap in free energy, in nats, beyond which a pair adds nothing.
+        corruption_level: the share of each visible site's units to replace, and at least one. A
+            one-hot group counts as one unit.
+        penalty: a `Penalty` for each of some params, or a function of a site's codes, by name.
+    """
+
+    def __init__(
+        self,
+        margin: float = 1.0,
+        corruption_level: float = 0.2,
+        *,
+        penalty: AnyPenalties | None = None,
+    ) -> None:
+        level = check_fraction("corruption_level", corruption_level)
+        core = margin_ranking.MarginRanking(check_positive("margin", margin), level)
+        super().__init__(core, penalty=penalty)
 
 
 @dataclass(frozen=True, eq=False)

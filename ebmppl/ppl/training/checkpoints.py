@@ -24,7 +24,9 @@ from ebmppl.ppl.training.preparation import Start
 from ebmppl.ppl.training.run import Run
 from ebmppl.storage import VERSION, Digest, digest, rounded
 
-_UNSET_IN_OLDER_RUNS = {"penalty": None, "missing units": None}
+_UNSET_IN_OLDER_RUNS = dict.fromkeys(
+    ["penalty", "penalty on codes", "order of rows", "missing units"]
+)
 
 
 class Checkpoints:

@@ -66,6 +66,7 @@ def _suits(plan: TrainingPlan) -> bool:
         and isinstance(plan.optimizer, Adam)
         and plan.optimizer.momentum == 0
         and plan.guide is None
+        and not plan.code_penalty
         and _is_bipartite(batch)
         and all(trace.params[name].constraint is None for name in plan.start.learned)
         and len(trace.arrays) == 1

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from ebmppl.errors import check_count, check_fraction, check_positive
-from ebmppl.kernels.base import Kernel
+from ebmppl.kernels.base import Kernel, PlainKernel
 from ebmppl.kernels.sweeps import BlockGibbs
-from ebmppl.objectives import contrastive_divergence, fast_persistent_cd, persistent_cd
+from ebmppl.objectives import (
+    contrastive_divergence,
+    fast_persistent_cd,
+    persistent_cd,
+    replay_buffer,
+)
 from ebmppl.objectives.adjustments import Adjustments
 from ebmppl.objectives.contrastive import Contrastive
-from ebmppl.objectives.penalties import Penalties
+from ebmppl.objectives.penalties import AnyPenalties
 from ebmppl.posteriors.base import Inference
 from ebmppl.ppl.guides.base import BoundGuide
 from ebmppl.ppl.sampling.base import BoundKernel, check_kernel, inner_kernel
@@ -25,10 +30,12 @@ class _Contrastive(BoundObjective):
 
     def _inner(self, kernel: BoundKernel) -> Kernel:
         fix = "; for fast weights, FastPersistentCD"
-        return inner_kernel(self.host, kernel, type(self).__name__, fix)
+        return inner_kernel(self.host, kernel, type(self).__name__, fix, may_be_approximate=True)
 
     def check_applies(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
         inference = super().check_applies(traced, guide)
+        if self.bound_kernel is not None:
+            self.bound_kernel.check_applies(traced)
         if self.core.centers_itself and not _has_own_params(traced):
             raise ValueError(
                 "enhanced_gradient moves weights and biases together, so it needs Bernoulli or "
@@ -71,7 +78,7 @@ class ContrastiveDivergence(_Contrastive):
         sparsity_target: the share of the rows for which each hidden unit should be on.
         sparsity_weight: the weight of Σ KL(sparsity_target ‖ that share) in each row's loss.
         weight_decay: the weight of ½ Σ W² in each row's loss, over the couplings between layers.
-        penalty: a `Penalty` for each of some params, by name.
+        penalty: a `Penalty` for each of some params, or a function of a site's codes, by name.
     """
 
     def __init__(
@@ -83,9 +90,14 @@ class ContrastiveDivergence(_Contrastive):
         sparsity_target: float | None = None,
         sparsity_weight: float = 1.0,
         weight_decay: float = 0.0,
-        penalty: Penalties | None = None,
+        penalty: AnyPenalties | None = None,
     ) -> None:
         settings = self._inner(kernel), check_count("num_steps", num_steps)
+        if kernel.core.needs_tuning:
+            raise ValueError(
+                "ContrastiveDivergence starts new chains at every update, so they can't tune their "
+                f"steps. Give {type(kernel).__name__} a step_size, or use PersistentCD."
+            )
         extras = Adjustments(enhanced_gradient, sparsity_target, sparsity_weight, weight_decay)
         core = contrastive_divergence.ContrastiveDivergence(*settings, adjustments=extras)
         super().__init__(core, kernel, penalty)
@@ -102,6 +114,11 @@ class PersistentCD(_Contrastive):
             `ModeJumps(model)`, which needs `fit`, the chains sweep and also jump as need be.
         num_chains: the number of persistent chains.
         num_steps: the steps that they take between updates.
+        buffer_size: how many chains to keep in all, as a replay buffer (Du and Mordatch 2019).
+            They then take turns, `num_chains` at a time.
+        restart_rate: the probability that a chain starts again from noise when its turn comes, and
+            from noise they then begin. That is uniform between the bounds of `Langevin`, and else
+            each site's own distribution. It biases the model unless the chains mix quickly.
         enhanced_gradient, sparsity_target, sparsity_weight, weight_decay, penalty: as for
             `ContrastiveDivergence`.
     """
@@ -112,11 +129,13 @@ class PersistentCD(_Contrastive):
         num_chains: int = 100,
         num_steps: int = 1,
         *,
+        buffer_size: int | None = None,
+        restart_rate: float = 0.0,
         enhanced_gradient: bool = False,
         sparsity_target: float | None = None,
         sparsity_weight: float = 1.0,
         weight_decay: float = 0.0,
-        penalty: Penalties | None = None,
+        penalty: AnyPenalties | None = None,
     ) -> None:
         counts = check_count("num_chains", num_chains), check_count("num_steps", num_steps)
         extras = Adjustments(enhanced_gradient, sparsity_target, sparsity_weight, weight_decay)
@@ -128,6 +147,16 @@ class PersistentCD(_Contrastive):
         jumps = isinstance(kernel, ModeJumps)
         inner = BlockGibbs() if jumps else self._inner(kernel)
         core = persistent_cd.PersistentCD(inner, *counts, adjustments=extras, jumps=jumps)
+        if buffer_size is not None or restart_rate != 0:
+            if jumps or not isinstance(inner, PlainKernel):
+                raise ValueError(
+                    f"Chains of {type(kernel).__name__} can't take turns or restart. Use "
+                    "ebm.Langevin(model) or ebm.BlockGibbs(model)."
+                )
+            size = num_chains if buffer_size is None else buffer_size
+            rate = 0.0 if restart_rate == 0 else check_fraction("restart_rate", restart_rate)
+            buffer = check_count("buffer_size", size, minimum=num_chains), rate
+            core = replay_buffer.ReplayBuffer(inner, *counts, *buffer, adjustments=extras)
         super().__init__(core, kernel, penalty)
 
     def check_for_svi(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
@@ -163,7 +192,7 @@ class FastPersistentCD(_Contrastive):
         sparsity_target: float | None = None,
         sparsity_weight: float = 1.0,
         weight_decay: float = 0.0,
-        penalty: Penalties | None = None,
+        penalty: AnyPenalties | None = None,
     ) -> None:
         counts = check_count("num_chains", num_chains), check_count("num_steps", num_steps)
         step_size = None if step_size is None else check_positive("step_size", step_size)

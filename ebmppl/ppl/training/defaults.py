@@ -75,8 +75,13 @@ The steps must then be as many times larger as that ε.
 """
 
 
-def default_guide(model: Model, start: Start, objective: Objective | None) -> BoundGuide | None:
-    """Choose a guide, or None where the hidden layers can be summed out."""
+def default_guide(
+    model: Model, start: Start, objective: Objective | None, is_smooth: bool
+) -> BoundGuide | None:
+    """Choose a guide, or None where the hidden layers can be summed out.
+
+    If `is_smooth`, its codes need a gradient, which those of an iteration lack.
+    """
     traced, batch = start.traced, start.traced.batch
     posterior = (batch.whole if batch.log_z is None else batch).posterior
     host, is_belief_net = traced.trace.host, not all(x.is_normal for x in posterior.links)
@@ -87,6 +92,8 @@ def default_guide(model: Model, start: Start, objective: Objective | None) -> Bo
     max_bits = _MAX_LINKED_BITS if posterior.links else MAX_TRAINING_BITS
     if exact.plan(posterior).num_states <= 2**max_bits:
         return None
+    if is_smooth and network.why_unsupported(traced) is None:
+        return network
     guides = [MeanFieldGuide.on(host)(model), network][:: -1 if is_belief_net else 1]
     # At a mode, a scale or a dictionary of free length would run off to the edge of its range.
     are_shapes_only = set(start.learned) <= {*dictionaries(traced), *start.biases.values()}

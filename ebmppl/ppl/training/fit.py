@@ -8,7 +8,7 @@ from typing import Any
 
 from ebmppl.arrays import Key, ProcessGroup
 from ebmppl.errors import check_choice
-from ebmppl.objectives.penalties import Penalties
+from ebmppl.objectives.penalties import AnyPenalties
 from ebmppl.ppl.data.streams import checksum
 from ebmppl.ppl.guides.base import BoundGuide
 from ebmppl.ppl.host.placement import on_its_device
@@ -20,7 +20,7 @@ from ebmppl.ppl.tracing.model_reader import ModelReader
 from ebmppl.ppl.training.batches import open_training_data
 from ebmppl.ppl.training.checkpoints import Checkpoints
 from ebmppl.ppl.training.loop import run_to_end
-from ebmppl.ppl.training.objectives import BoundObjective
+from ebmppl.ppl.training.objectives import BoundObjective, needs_inputs
 from ebmppl.ppl.training.options import FitOptions
 from ebmppl.ppl.training.plan import make_plan, run_settings
 from ebmppl.ppl.training.preparation import prepare
@@ -34,7 +34,7 @@ def fit(
     host: Host,
     model: Model,
     data: Any,
-    guide: BoundGuide | None = None,
+    guide: BoundGuide | Model | None = None,
     objective: BoundObjective | None = None,
     optimizer: Any = None,
     num_epochs: int = 10,
@@ -47,7 +47,8 @@ def fit(
     seed: Any = None,
     progress_bar: bool = True,
     *,
-    penalty: Penalties | None = None,
+    penalty: AnyPenalties | None = None,
+    order: Any = None,
     weights: Any = None,
     valid_weights: Any = None,
     learning_rate: float | None = None,
@@ -64,8 +65,8 @@ def fit(
     to 100 batches, so don't sort them. A visible bias that is a param of all zeros is first set
     from the data's means. Until late in the run, the atoms of a `unit_norm` dictionary that were
     idle for an epoch start again from ill-explained rows. No value is taken from Pyro's global
-    param store, or left there. It warns if an undirected model ends up collapsed, or worse than
-    independent units.
+    param store, or left there, and a network gets its trained weights only from `update_module`. It
+    warns if an undirected model ends up collapsed, or worse than independent units.
 
     Args:
         model: a model function.
@@ -73,17 +74,22 @@ def fit(
             sparse matrix and an iterable of such batches are read a part at a time.
         guide: how to find the hidden sites. By default they are summed out where that is cheap.
             Otherwise it is `MAPGuide` for a dictionary under a fixed sparse prior, and else
-            `MeanFieldGuide` or, for belief nets and neural decoders, `AmortizedGuide`.
+            `MeanFieldGuide` or, for belief nets and neural decoders, `AmortizedGuide`. It may be a
+            guide function of the host's, which takes the model's arguments.
         objective: by default `ExactLikelihood` where that is cheap, and otherwise
             `PersistentCD(ModeJumps(model))`, or `ContrastiveDivergence` given covariates.
-        penalty: a `Penalty` for each of some params, by name. It counts once against the sum of
-            the rows' losses, each times its weight.
+        penalty: a dict by name. For a param, a `Penalty` counts once against the sum of the rows'
+            losses, each times its weight. For a hidden site, `function(codes, *args)` gets a
+            batch's codes and the model's arguments, and gives what to add to each row's loss.
         optimizer: anything the host's `SVI` takes; the loss is a mean over rows. By default, Adam
             with a step size that falls to 0 along a cosine.
         learning_rate: the default optimizer's first step size. By default it is chosen from the
             numbers of units and steps, and scaled to what the chains can follow.
         num_epochs: passes over the data.
         batch_size: rows in each step.
+        order: the numbers of the rows in the order in which to use them, or `order(epoch)`, which
+            gives those for each epoch, counting from 1. If they are fewer than the rows, they are
+            repeated to fill the epoch.
         preprocess: `preprocess(key, batch)` runs on every batch, and once on `valid`; `binarize`
             is one. On NumPyro it is compiled with the step, so it must be written in JAX.
         valid: held-out data, scored after each epoch. It is held in memory.
@@ -118,6 +124,7 @@ def fit(
         learning_rate=learning_rate,
         num_epochs=num_epochs,
         batch_size=batch_size,
+        order=order,
         preprocess=preprocess,
         weights=weights,
         valid=valid,
@@ -132,6 +139,7 @@ def fit(
         ProcessGroup.of(host.ops, distributed),
         _reader(host, model, missing, options),
     )
+    reader.keeps_inputs = needs_inputs(options.any_penalty, options.guide)
     key = processes.shared_key(make_key(host, seed))
     with locked_folder(checkpoint, processes) as folder:
         kept = None if folder is None else Checkpoints(host, folder, processes, seed)
@@ -175,6 +183,7 @@ def _ready(
         processes.check_same(**settings, data=probe, num_epochs=options.num_epochs)
         processes.check_same(**{"bound params": given})
 
+    reader.host.note_copied(start.declared.messages[name] for name in start.learned)
     run = Run(keys, reader, plan, data, options)
     if kept is not None:
         kept.resume(run, reader, start, data, settings)

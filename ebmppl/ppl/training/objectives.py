@@ -9,12 +9,21 @@ from ebmppl.arrays import Array, Key, detached, tree_leaves
 from ebmppl.errors import check_count, quoted
 from ebmppl.objectives import exact_likelihood, missing_values, wake_sleep
 from ebmppl.objectives.base import Objective
+from ebmppl.objectives.code_penalties import check_code_penalties, code_penalty
 from ebmppl.objectives.metrics import metric, metric_names
-from ebmppl.objectives.penalties import Penalties, checked_penalties, group_sides, total_penalty
+from ebmppl.objectives.penalties import (
+    AnyPenalties,
+    checked_penalties,
+    group_sides,
+    on_codes,
+    on_params,
+    total_penalty,
+)
 from ebmppl.posteriors.base import Inference, WeightedInference
 from ebmppl.ppl.data.conversion import Call
 from ebmppl.ppl.guides import advice
-from ebmppl.ppl.guides.base import BoundGuide, check_guide
+from ebmppl.ppl.guides.base import BoundGuide
+from ebmppl.ppl.guides.functions import as_guide
 from ebmppl.ppl.host.hosted import Hosted
 from ebmppl.ppl.host.protocol import Host, Message, Model
 from ebmppl.ppl.host.reprs import ShownAsCalled
@@ -22,7 +31,7 @@ from ebmppl.ppl.sampling.base import BoundKernel
 from ebmppl.ppl.tracing.assembly import TracedModel
 from ebmppl.ppl.tracing.checks import check_target, check_whole_data
 from ebmppl.ppl.tracing.dataset_reader import check_has_visible
-from ebmppl.ppl.tracing.trace import ModelTrace
+from ebmppl.ppl.tracing.model_reader import ModelReader
 
 _USAGE = "Write SVI(model, objective.guide(), optimizer, objective)."
 _MONITOR_BUDGET = 2**16
@@ -38,13 +47,16 @@ class BoundObjective(ShownAsCalled, Hosted):
     Attributes:
         core: the pure `Objective`, which also carries the defaults that suit it.
         bound_kernel: the kernel that it was given, if any.
-        penalty: a `Penalty` for each of some params, by name.
+        penalty: a `Penalty` for each of some params, or a function of a site's codes, by name.
     """
 
-    penalty: Penalties = MappingProxyType({})
+    penalty: AnyPenalties = MappingProxyType({})
 
     def __init__(
-        self, core: Objective, kernel: BoundKernel | None = None, penalty: Penalties | None = None
+        self,
+        core: Objective,
+        kernel: BoundKernel | None = None,
+        penalty: AnyPenalties | None = None,
     ) -> None:
         self.core, self.bound_kernel, self.penalty = core, kernel, checked_penalties(penalty)
 
@@ -60,6 +72,9 @@ class BoundObjective(ShownAsCalled, Hosted):
         reason = None if guide else inference.why_unsupported(batch.posterior)
         if reason and not advice.guides_that_apply(traced):  # nor would another objective help
             raise ValueError(f"{reason} {advice.what_to_use(traced)}")
+        if guide is not None and guide.takes_inputs:  # only this shows what kind of guide it is
+            guide.check_applies(traced)
+            inference = guide.core
         self.core.check(batch, inference)
         if guide is not None:
             guide.check_applies(traced)
@@ -70,26 +85,33 @@ class BoundObjective(ShownAsCalled, Hosted):
             )
         return inference
 
+    def reader_for(self, model: Model, guide: BoundGuide | None) -> ModelReader:
+        """A reader whose batches hold all that this objective and the guide need."""
+        reader = ModelReader(self.host, model, has_data=True)
+        reader.keeps_inputs = needs_inputs(self.penalty, guide)
+        return reader
+
     def check_for_svi(self, traced: TracedModel, guide: BoundGuide | None) -> Inference:
         """Run `check_applies`, and the checks on the data and the target that `fit` makes."""
         check_whole_data(traced.trace, "SVI")
         inference = self.check_applies(traced, guide)
-        check_penalized(self.penalty, self.core, traced.trace)
+        check_penalized(self.penalty, self.core, traced, inference)
         check_target(traced.target)
         return inference
 
     def svi_loss(
-        self, key: Key, traced: TracedModel, guide: WeightedInference, state: Any
+        self, key: Key, traced: TracedModel, guide: WeightedInference, state: Any, reports: bool
     ) -> tuple[Array, Any]:
         """The loss for one step of `SVI`, summed over rows as an ELBO is, and the new state.
 
-        Its gradient is the objective's, and its value is that of `svi_report`.
+        Its gradient is the objective's, and if it `reports`, its value is that of `svi_report`.
         """
         key, metric_key = self.host.ops.split(key)
         with self.host.ops.precisely():
             per_row, state, _ = self.core.step(key, traced.batch, guide, state)
+            per_row = per_row + code_penalty(on_codes(self.penalty), traced.batch, guide)
         loss = traced.row_weight * per_row.sum() + self._shared_loss(traced)
-        if self.core.has_meaningful_loss:
+        if self.core.has_meaningful_loss or not reports:
             return loss, state
         return loss - detached(loss) + self.svi_report(metric_key, traced, guide), state
 
@@ -98,6 +120,7 @@ class BoundObjective(ShownAsCalled, Hosted):
         batch, guide = detached((traced.batch, guide))
         if self.core.has_meaningful_loss:
             per_row = self.core.step(key, batch, guide, None).loss
+            per_row = per_row + code_penalty(on_codes(self.penalty), batch, guide)
         else:
             (name,) = metric_names(batch, guide.inference, has_log_z=False)
             per_row = -metric(name, key, batch, guide, _MONITOR_BUDGET)
@@ -105,22 +128,17 @@ class BoundObjective(ShownAsCalled, Hosted):
 
     def _shared_loss(self, traced: TracedModel) -> Array:
         """The part of the loss that belongs to no row."""
-        return total_penalty(self.penalty, traced.trace.values_of_params) - traced.prior
-
-    def _checked_guide(self, guide: Any) -> BoundGuide | None:
-        if guide is not None:
-            check_guide(self.host, guide)
-        return guide
+        return total_penalty(on_params(self.penalty), traced.trace.values_of_params) - traced.prior
 
     def _inside_foreign_guide(self, guide: Model, call: Call) -> BoundGuide | None:
         """The ebmppl guide, if any, to use for one that didn't come from `self.guide()`.
 
-        Such a guide is refused if chains would be lost, or its draws ignored.
+        Such a guide is refused if chains would be lost. A function that draws nothing is none.
         """
         if self.core.is_persistent:
             self._refuse_lost_chains()
         if isinstance(guide, BoundGuide):
-            return self._checked_guide(guide)
+            return as_guide(self.host, guide)
         drawn = []
 
         def note(message: Message) -> None:
@@ -133,12 +151,7 @@ class BoundObjective(ShownAsCalled, Hosted):
             self.host.intercept(note, lambda message: None),
         ):
             guide(*call[0], **call[1])
-        if drawn:
-            raise ValueError(
-                f"{type(self).__name__} sums the hidden layers out, so it would ignore this "
-                f"guide's draws of {quoted(drawn)}. {_USAGE}"
-            )
-        return None
+        return as_guide(self.host, guide) if drawn else None
 
     def _refuse_lost_chains(self) -> None:
         raise ValueError(
@@ -155,10 +168,10 @@ class ExactLikelihood(BoundObjective):
     own loss stands for F(v): the negative ELBO, or −log p(x, h) at its codes.
 
     Args:
-        penalty: a `Penalty` for each of some params, by name.
+        penalty: a `Penalty` for each of some params, or a function of a site's codes, by name.
     """
 
-    def __init__(self, *, penalty: Penalties | None = None) -> None:
+    def __init__(self, *, penalty: AnyPenalties | None = None) -> None:
         super().__init__(exact_likelihood.ExactLikelihood(), penalty=penalty)
 
 
@@ -176,18 +189,28 @@ class WakeSleep(BoundObjective):
         num_samples: waking draws for each row. More than one are weighted by importance, which
             lessens the bias of an imperfect guide (Bornschein and Bengio 2015).
         num_steps: the Gibbs sweeps of an undirected top.
-        penalty: a `Penalty` for each of some params, by name.
+        penalty: a `Penalty` for each of some params, or a function of a site's codes, by name.
     """
 
     def __init__(
-        self, num_samples: int = 1, num_steps: int = 10, *, penalty: Penalties | None = None
+        self, num_samples: int = 1, num_steps: int = 10, *, penalty: AnyPenalties | None = None
     ) -> None:
         counts = check_count("num_samples", num_samples), check_count("num_steps", num_steps)
         super().__init__(wake_sleep.WakeSleep(*counts), penalty=penalty)
 
 
-def check_penalized(penalty: Penalties, objective: Objective, trace: ModelTrace) -> None:
-    """Refuse a penalty that doesn't fit the model's params, or the objective."""
+def needs_inputs(penalty: AnyPenalties, guide: BoundGuide | None) -> bool:
+    """Whether a function of the caller's is to see the model's arguments."""
+    return bool(on_codes(penalty)) or (guide is not None and guide.takes_inputs)
+
+
+def check_penalized(
+    given: AnyPenalties, objective: Objective, traced: TracedModel, inference: Inference
+) -> None:
+    """Refuse a penalty that doesn't fit the model's params and sites, or the method."""
+    penalty, trace = on_params(given), traced.trace
+    if codes := on_codes(given):
+        check_code_penalties(codes, traced.batch, inference)
     learned = [name for name, x in trace.params.items() if not x.is_frozen]
     if unknown := [name for name in penalty if name not in learned]:
         raise ValueError(
@@ -201,7 +224,7 @@ def check_penalized(penalty: Penalties, objective: Objective, trace: ModelTrace)
                     f"Groups of shape {own.group_shape} don't tile the param {name!r}, of shape "
                     f"{shape}. For each axis, give a length that divides it, or -1 for all of it."
                 )
-    if penalty and objective.centers_itself:
+    if given and objective.centers_itself:
         raise ValueError(
             "enhanced_gradient mixes the gradients of weights and biases, so with a penalty it "
             "would settle in the wrong place. Leave it out: ebm.fit centers what it can."

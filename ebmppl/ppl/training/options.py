@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ebmppl.errors import check_count, check_positive
-from ebmppl.objectives.penalties import Penalties, checked_penalties
-from ebmppl.ppl.guides.base import BoundGuide, check_guide
+from ebmppl.objectives.penalties import AnyPenalties, checked_penalties
+from ebmppl.ppl.guides.functions import as_guide
 from ebmppl.ppl.host.protocol import Host, Preprocess
 from ebmppl.ppl.training.objectives import BoundObjective, check_objective
 from ebmppl.ppl.training.result import FitResult
@@ -18,13 +18,14 @@ from ebmppl.ppl.training.result import FitResult
 class FitOptions:
     """The options of `fit`. Each field is the argument with that name."""
 
-    guide: BoundGuide | None
+    guide: Any
     objective: BoundObjective | None
-    penalty: Penalties | None
+    penalty: AnyPenalties | None
     optimizer: Any
     learning_rate: float | None
     num_epochs: int
     batch_size: int
+    order: Any
     preprocess: Preprocess | None
     weights: Any
     valid: Any
@@ -52,7 +53,12 @@ class FitOptions:
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise TypeError(f"{name} must be a function or None, but it is {value!r:.60}.")
         self._check_method(host)
-        return options
+        return replace(options, guide=as_guide(host, self.guide))
+
+    @property
+    def any_penalty(self) -> AnyPenalties:
+        """The penalty, whether `fit` or the objective was given it."""
+        return self.penalty or (self.objective.penalty if self.objective else {})
 
     def _check_held_out(self) -> None:
         if self.patience is not None:
@@ -75,8 +81,6 @@ class FitOptions:
                 )
         if isinstance(self.guide, BoundObjective):
             raise TypeError(f"fit's third argument is the guide. Pass objective={self.guide}.")
-        if self.guide is not None:
-            check_guide(host, self.guide)
         if self.learning_rate is not None:
             check_positive("learning_rate", self.learning_rate)
             if self.optimizer is not None:

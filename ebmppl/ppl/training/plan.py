@@ -7,7 +7,8 @@ from typing import Any
 
 from ebmppl.arrays import Key, tree_leaves
 from ebmppl.objectives.base import Objective
-from ebmppl.objectives.penalties import Penalties
+from ebmppl.objectives.code_penalties import CodePenalties
+from ebmppl.objectives.penalties import Penalties, on_codes, on_params
 from ebmppl.posteriors.base import Inference
 from ebmppl.posteriors.free_bits import FreeBits
 from ebmppl.ppl.data.streams import checksum
@@ -50,6 +51,7 @@ class TrainingPlan:
     """The change of variables in which the optimizer works."""
     follows_units: bool
     penalty: Penalties
+    code_penalty: CodePenalties
     free_bits: FreeBits | None
     """If set, the steps run this in place of the guide's core."""
 
@@ -64,13 +66,14 @@ def make_plan(
     field has no free bits.
     """
     host, batches, chosen = start.traced.trace.host, data.batches, options.objective
-    guide = options.guide or default_guide(model, start, chosen.core if chosen else None)
+    is_smooth = bool(on_codes(options.any_penalty))
+    guide = options.guide or default_guide(model, start, chosen.core if chosen else None, is_smooth)
     bound = chosen or BoundObjective(
         default_objective(start, batches.size, guide is not None, jumps)
     )
     objective, inference = bound.core, bound.check_applies(start.traced, guide)
-    penalty = options.penalty or bound.penalty
-    check_penalized(penalty, objective, start.traced.trace)
+    check_penalized(options.any_penalty, objective, start.traced, inference)
+    penalty = on_params(options.any_penalty)
     if inference.finds_modes:
         warn_if_unbounded(start.traced)
     free_bits = default_free_bits(inference, start) if jumps and options.guide is None else None
@@ -98,6 +101,8 @@ def make_plan(
     if options.optimizer is None:
         rate, has_guide = options.learning_rate, guide is not None
         optimizer, gains = default_optimizer(objective, start, has_guide, rate, num_steps, jumps)
+        bounded = {} if guide is None else guide.constraints  # a gain would move them out of range
+        gains = {name: gain for name, gain in gains.items() if bounded.get(name) is None}
     else:
         warn_of_own_steps(units)
         optimizer, gains, units = (
@@ -118,6 +123,7 @@ def make_plan(
         units,
         jumps,
         penalty,
+        on_codes(options.any_penalty),
         free_bits,
     )
 
@@ -137,6 +143,8 @@ def run_settings(plan: TrainingPlan, data: TrainingData, options: FitOptions) ->
         **settings_of("objective", plan.objective),
         **settings_of("guide", plan.free_bits or plan.inference),
         "penalty": repr(dict(sorted(plan.penalty.items()))) if plan.penalty else None,
+        "penalty on codes": sorted(plan.code_penalty) or None,
+        "order of rows": data.batches.order_setting,
         "missing units": "omitted" if start.reader.omits_missing else None,
         "optimizer": options.learning_rate if options.optimizer is None else kind,
         "follows units": plan.follows_units,

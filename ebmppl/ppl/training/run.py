@@ -154,7 +154,7 @@ class Run:
             ):
                 self._state = training.reseeded(self._state, self.params, batches.rng)
             self._order = batches.rng.bit_generator.state
-            for chunk in batches.epoch(done):
+            for chunk in batches.epoch(self.epochs_done + 1, done):
                 self._take(*chunk)
                 if self.step % batches.per_epoch:
                     yield False
@@ -193,18 +193,24 @@ class Run:
         self._training.check_missing(params)
         if self.step >= _STEPS_TO_COME_ALIVE and self._training.start.learned:
             history.warn_of_dead_layers()
-        score = history.metrics[history.headline][step // self._batches.per_epoch - 1]
+        if self._plan.objective.fits_a_density:
+            self._warn_if_poor(
+                params, history.metrics[history.headline][step // self._batches.per_epoch - 1]
+            )
+        if self._options.optimizer is None and step >= _STEPS_TO_MOVE:
+            _warn_if_unmoved(self._plan, params)
+        return self.result(params, step)
+
+    def _warn_if_poor(self, params: Params, score: float) -> None:
+        history = self.history
         if is_far_worse(score, self._first_score):
             warn(
                 f"Training made the model worse: its {history.headline} fell from "
                 f"{self._first_score:.4g} to {score:.4g} a row. Lower the learning rate"
-                + (" or the penalty." if self._plan.penalty else ".")
+                + (" or the penalty." if self._plan.penalty or self._plan.code_penalty else ".")
             )
         elif self._plan.start.learned and self._plan.start.traced.batch.log_z is None:
             self._warn_if_useless(params)
-        if self._options.optimizer is None and step >= _STEPS_TO_MOVE:
-            _warn_if_unmoved(self._plan, params)
-        return self.result(params, step)
 
     def _warn_if_useless(self, params: Params) -> None:
         batch, sites = self._training.batch(params), self._plan.start.traced.trace.sites

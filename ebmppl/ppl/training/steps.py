@@ -12,6 +12,7 @@ from ebmppl.density import propriety
 from ebmppl.density.batch import Batch
 from ebmppl.density.target import Target, Values
 from ebmppl.objectives import missing_values
+from ebmppl.objectives.code_penalties import code_penalty
 from ebmppl.objectives.penalties import total_penalty
 from ebmppl.posteriors.base import WeightedInference
 from ebmppl.ppl.data.conversion import as_call
@@ -75,9 +76,13 @@ class Training:
         key, chain_key = self._ops.split(self._processes.own_key(key))
         params, traced = self.start.params, self.start.traced
         constraints = {name: p.constraint for name, p in traced.trace.params.items()}
+        constraints |= {} if self._guide is None else self._guide.constraints
         held = self._units.centered({n: x for n, x in params.items() if n not in self._frozen})
         held = self._units.scaled(self._shrinkage.expanded(held))
-        held |= {name: held[name] / gain for name, gain in self._gains.items()}
+        held |= {
+            name: tree_map(lambda x, g=gain: x / g, held[name])
+            for name, gain in self._gains.items()
+        }
         optimizer = self.optimizer.init(held, {name: constraints.get(name) for name in held})
         batch = self.readings.identified(traced.batch)
         chains = self.objective.init(*self._for_objective(chain_key, batch, self._guided(params)))
@@ -216,6 +221,8 @@ class Training:
         (batch, prior), guide = self.readings.at(params, rows), self._guided(params)
         key, batch = self._for_objective(key, batch, guide)
         per_row, chains, codes = self.objective.step(key, batch, guide, chains)
+        if self._plan.code_penalty:
+            per_row = per_row + code_penalty(self._plan.code_penalty, batch, guide)
         shared = sparse_penalty + total_penalty(self._shrinkage.smooth, params) - prior
         # Every row weighs the same in both phases, whatever the size of its batch.
         return (weights * (per_row + shared / self._num_rows)).mean(), (chains, codes)
@@ -232,7 +239,9 @@ class Training:
 
         The second result is the term for the penalties that give exact zeros.
         """
-        held = held | {name: gain * held[name] for name, gain in self._gains.items()}
+        held = held | {
+            n: tree_map(lambda x, g=gain: g * x, held[n]) for n, gain in self._gains.items()
+        }
         held, penalty = self._shrinkage.shrunk(self._units.unscaled(held))
         return self._frozen | self._units.uncentered(held), penalty
 

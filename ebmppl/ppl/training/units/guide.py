@@ -58,6 +58,8 @@ def in_data_units(key: Key, start: Start, guide: BoundGuide | None) -> Beginning
         return in_declared_units(key, start, guide)
     moved, units = follow_model(start, has_noise=core is None or core.uses_noise)
     if guide and isinstance(core, ModeEncoder) and as_declared(moved.declared, moved.params):
+        if core.is_network:
+            warn_of_code_units(sites)
         return _follow_mode_encoder(key, moved, guide, core, units)
     if guide and guide.core.is_network and sites:
         if dictionaries(start.traced) and COLUMN_SCALE not in moved.params:
