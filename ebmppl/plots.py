@@ -29,7 +29,11 @@ _TRACKED = ("log_likelihood", "elbo", "log_joint", "log_partition")
 
 
 def filters(
-    weight: Any, image_shape: tuple[int, int] | None = None, *, num_filters: int = 100
+    weight: Any,
+    image_shape: tuple[int, int] | None = None,
+    *,
+    num_filters: int = 100,
+    sort: bool = True,
 ) -> Any:
     """Plot each hidden unit's weights as an image, on one scale: red is positive, blue negative.
 
@@ -37,14 +41,13 @@ def filters(
         weight: a matrix shaped (pixels, units).
         image_shape: an image's height and width; by default it is square.
         num_filters: the largest number of units to show, from the strongest down.
+        sort: False shows the first units in their own order, as a topographic map needs.
     """
     matrix = to_numpy(weight)
     if matrix.ndim != 2:
         raise ValueError(f"weight must be shaped (pixels, units), but it is {matrix.shape}.")
-    strongest = np.argsort(-np.linalg.norm(matrix, axis=0))[
-        : check_count("num_filters", num_filters)
-    ]
-    images = _as_images(matrix.T[strongest], image_shape)
+    order = np.argsort(-np.linalg.norm(matrix, axis=0)) if sort else np.arange(matrix.shape[1])
+    images = _as_images(matrix.T[order[: check_count("num_filters", num_filters)]], image_shape)
     columns = math.ceil(math.sqrt(len(images)))
     padded = np.pad(images, [(0, -len(images) % columns), (0, 0), (0, 0)], constant_values=np.nan)
     limit = np.quantile(abs(images), 0.995) or 1

@@ -102,8 +102,8 @@ class Diffusion(Move):
             strides = {name: (2 * size) ** 0.5 * x for name, x in mobility.items()}
             new, probability = self._step(step_key, old, strides, evaluated)
             if tuning is not None and tune is not False:
-                excess = ops.xp.where(old.lp > -math.inf, self._excess(probability), 0.0)
-                tuning = tuning.adapted(excess, tune)
+                excess = self._excess(probability, tuning.count)
+                tuning = tuning.adapted(ops.xp.where(old.lp > -math.inf, excess, 0.0), tune)
             return key, new, tuning, probability
 
         start = {name: values[name] for name in self.sites}
@@ -141,10 +141,12 @@ class Diffusion(Move):
         )
         return _Point(values, where(takes, new.lp, old.lp), gradient), probability
 
-    def _excess(self, probability: Array) -> Array:
+    def _excess(self, probability: Array, count: Array) -> Array:
         if self.is_adjusted:
             return 2 * (probability - _ACCEPTANCE)
-        return (1 - (1 - probability) / _UNTESTED_REJECTION).clip(-_MAX_SHRINK, 1.0)
+        # These steps are short, and a size that kept up with them would hold a chain in the tails.
+        pace = (100 / (1 + count)).clip(0.2, 1.0)
+        return pace * (1 - (1 - probability) / _UNTESTED_REJECTION).clip(-_MAX_SHRINK, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,16 +72,16 @@ def test_it_runs_under_the_stock_mcmc_pickles_and_resumes(ppl):
     kernel = ppl.ebm.Langevin(zoo.model(ppl, zoo.GAUSSIAN))
     mcmc = ppl.mcmc(kernel, num_chains=2, num_samples=600)
     assert_chain_means(ebmppl.to_arviz(mcmc).posterior["v"], zoo.GAUSSIAN.table().mean("v"))
-    options = {"num_samples": 4, "thinning": 3, "progress_bar": False}
+    options = {"num_samples": 6, "thinning": 3, "progress_bar": False}
     first = ppl.ebm.run_chains(kernel, num_warmup=6, seed=1, **options)
     second = ppl.ebm.run_chains(pickle.loads(pickle.dumps(kernel)), resume=first, **options)
-    whole = ppl.ebm.run_chains(kernel, num_warmup=6, seed=1, **options | {"num_samples": 8})
-    np.testing.assert_array_equal(second.posterior["v"], whole.posterior["v"][:, 4:])
+    whole = ppl.ebm.run_chains(kernel, num_warmup=6, seed=1, **options | {"num_samples": 12})
+    np.testing.assert_array_equal(second.posterior["v"], whole.posterior["v"][:, 2:])
 
 
 def written_in_place(v):
     x = v * 1.0
-    x[..., 0] += x[..., 1].sin()
+    x[..., 0] += v[..., 1].sin()
     return x.relu_().square().sum(-1)
 
 

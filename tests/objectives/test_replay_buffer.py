@@ -44,7 +44,7 @@ def test_chains_take_turns_and_restart_at_their_rate_from_uniform_noise(ppl):
     objective = ebm.PersistentCD(still, 1000, buffer_size=3000, restart_rate=0.3)
 
     def note(epoch, result):
-        seen.append(np.array(result.chains["v"]))
+        seen.append(np.asarray(result.chains["v"]).copy())
 
     ebm.fit(model, ROWS[:9], objective=objective, num_epochs=2, callback=note, **QUIET)
     np.testing.assert_array_equal(seen[1][:2000], seen[0][1000:])

@@ -155,6 +155,7 @@ CHECKS = {
     "BlockGibbs": _plain("BlockGibbs"),
     "GibbsWithGradients": _plain("GibbsWithGradients"),
     "DiscreteLangevin": _plain("DiscreteLangevin"),
+    "Langevin": partial(_invariant, lambda ebm, m: ebm.Langevin(m, 0.05)),
     # Every replica starts from the same draw, so the hot ones need time to reach their own rungs.
     "ParallelTempering": partial(
         _invariant, lambda ebm, m: ebm.ParallelTempering(gibbs(ebm, m), 3), num_steps=40

@@ -158,6 +158,23 @@ def noise_contrastive(ppl, case):
     assert_ascends(case, step, _log_mass(case), negative)
 
 
+def margin_ranking(ppl, case):
+    step, rng = _step(ppl, case, ppl.ebm.MarginRanking(), NUM_COPIES), np.random.default_rng(0)
+    rivals = np.tile(case.rows, (NUM_COPIES, 1, 1))
+    is_real = isinstance(case.density, Mixture)
+    places = [[i] for i in range(9)] if is_real else [place for place, _ in case.density.groups()]
+    ranks = rng.random((len(places), NUM_COPIES, 12)).argsort(0)
+    for place, is_changed in zip(places, ranks < max(round(0.2 * len(places)), 1), strict=True):
+        others = case.rows[:, place][rng.integers(12, size=is_changed.shape)]
+        rivals[..., place] = np.where(is_changed[..., None], others, rivals[..., place])
+
+    def terms(p):
+        gaps = case.density.log_mass(p, case.rows) - case.density.log_mass(p, rivals)
+        return -np.maximum(1 - gaps, 0)
+
+    assert_ascends(case, step, lambda p: 0.0, Average(terms))
+
+
 def _independent_units(case, v):
     """The log density of the default noise, which is fitted to the rows."""
     if isinstance(case.density, Mixture):
@@ -181,4 +198,5 @@ CHECKS = {
     "ScoreMatching": score_matching,
     "DenoisingScoreMatching": denoising_score_matching,
     "NoiseContrastive": noise_contrastive,
+    "MarginRanking": margin_ranking,
 }

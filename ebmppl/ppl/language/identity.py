@@ -25,9 +25,13 @@ class Identity(NamedTuple):
     """The arguments of a ready-made model, and None for one that holds code."""
     is_plain: bool
     """Whether nothing but the values of its params has been changed, as by `clamp`."""
+    guide: str | None = None
+    """The name of any guide function whose params were trained beside the model's."""
 
     @classmethod
-    def of(cls, model: Any) -> Identity:
+    def of(cls, model: Any, guide: Any = None) -> Identity:
+        if (function := getattr(guide, "function", None)) is not None:
+            return cls.of(model)._replace(guide=cls.of(function).name)
         is_plain = True
         while isinstance(model, Wrapper | functools.partial):
             is_plain &= isinstance(model, Wrapper) and model.keeps_the_density
@@ -40,13 +44,16 @@ class Identity(NamedTuple):
             return cls(name, {x: _plain(getattr(model, x)) for x in fields}, is_plain)
         return cls(name, getattr(model, "constructor_arguments", None), is_plain)
 
+    def stored(self) -> dict[str, Any]:
+        return {n: x for n, x in self._asdict().items() if n != "guide" or x is not None}
+
     def rebuilt(self, host: Host) -> Model | None:
         """The model on this host, if these settings are all that it needs."""
         if self.settings is None or not self.is_plain:
             return None
 
         def made(x: Any) -> Any:
-            if isinstance(x, dict) and x.keys() == set(self._fields):
+            if isinstance(x, dict) and x.keys() == set(self._fields) - {"guide"}:
                 return Identity(**x).rebuilt(host)
             return tuple(map(made, x)) if isinstance(x, tuple) else x
 
@@ -103,7 +110,11 @@ def identity_of(params: Mapping[str, Any]) -> Identity | None:
 def warn_if_of_another_model(model: Model, params: Mapping[str, Any]) -> None:
     """Warn if `params` were read from the file of a model other than this one."""
     origin = _origin_of(params)
-    if origin and origin.source and origin.identity.contradicts(own := Identity.of(model)):
+    if not (origin and origin.source):
+        return
+    if (own := Identity.of(model)).name != origin.identity.guide and origin.identity.contradicts(
+        own
+    ):
         warn(
             f"The params in {origin.source} were saved from the model {origin.identity}, but they "
             f"are being bound to {own}. Check that you mean to use them in another model."
@@ -120,6 +131,6 @@ def _origin_of(params: Mapping[str, Any]) -> _Origin | None:
 def _plain(x: Any) -> Any:
     """A setting in Python's own types, with a tuple for any sequence."""
     if isinstance(x, Hosted):  # a model that another is made of
-        return Identity.of(x)._asdict()
+        return Identity.of(x).stored()
     x = x.tolist() if hasattr(x, "tolist") else x
     return tuple(map(_plain, x)) if isinstance(x, list | tuple | range) else x

@@ -75,7 +75,7 @@ def described(
     return {
         "params": dict(params),
         "columns": {name: tuple(map(plain, labels)) for name, labels in columns.items()},
-        "model": identity and identity._asdict(),
+        "model": identity and identity.stored(),
     }
 
 
@@ -93,7 +93,7 @@ def _with_identity(trained: Any) -> tuple[Mapping[str, Any], Identity | None]:
     if isinstance(trained, Wrapper) and (params := bound_params(trained)):
         return params, Identity.of(trained)
     if isinstance(getattr(trained, "params", None), Mapping) and hasattr(trained, "model"):
-        return trained.params, Identity.of(trained.model)
+        return trained.params, Identity.of(trained.model, getattr(trained, "guide", None))
     raise TypeError(
         "params must be a dict of arrays by name, the result of ebm.fit, or a model from "
         f"ebm.with_params, but it is a {type(trained).__name__}. Write ebm.save(path, result)."

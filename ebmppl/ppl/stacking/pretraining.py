@@ -147,6 +147,10 @@ def pretrain(
             shapes = _checked_chain(host, learners, shapes, rows.shape[1:], len(rows))
         shape, is_transformer = shapes[level], transformers.is_transformer(learner["model"])
         key, fit_key, *data_keys = host.ops.split(key, 4)
+        # A transformer above must be fitted to what `encode` will give it, in which none is drawn.
+        passing = (
+            dict(learner) if any(map(transformers.is_transformer, entries[level:])) else learner
+        )
         if level:
             rows, valid = (
                 None if x is None else np.reshape(x[:], (len(x), *shape)) for x in (rows, valid)
@@ -173,7 +177,7 @@ def pretrain(
                 None
                 if x is None
                 else host.ops.to_numpy(
-                    _passed_up(host, results[-1], shape, _prepared(host, k, learner, x))
+                    _passed_up(host, results[-1], shape, _prepared(host, k, passing, x))
                 )
                 for x, k in zip((rows, valid), data_keys, strict=True)
             )

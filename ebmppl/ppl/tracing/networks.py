@@ -72,19 +72,19 @@ def depends_on_row_axis(trace: ModelTrace) -> bool:
 
 
 def _terms(trace: ModelTrace, model: Model, seed: int) -> dict[str, list[np.ndarray]]:
-    """The arrays behind each statement's term, where no 0 in a param or a site can hide another."""
+    """The arrays behind each statement's term, with no zeros or ties that could hide a change."""
     host, ops = trace.host, trace.host.ops
 
-    def nonzero(x: Array) -> Array:
+    def uneven(x: Array) -> Array:
         x = ops.stop_gradient(ops.asarray(x))
         if not ops.xp.isdtype(x.dtype, "real floating"):
             return x
-        ramp = 0.5 + 0.4 * np.cos(np.arange(np.prod(x.shape, dtype=int))).reshape(x.shape)
-        return ops.xp.where(x == 0, ops.asarray(ramp, x), x)
+        ramp = 0.8 + 0.2 * np.cos(np.arange(np.prod(x.shape, dtype=int))).reshape(x.shape)
+        return ops.xp.where(x == 0, 1.0, x) * ops.asarray(ramp, x)
 
     sites = [x for x in trace.sites.values() if not x.info.is_factor]
-    values = {x.name: nonzero(x.value) if x.is_free else detached(x.value) for x in sites}
-    params = tree_map(nonzero, trace.values_of_params)
+    values = {x.name: uneven(x.value) if x.is_free else detached(x.value) for x in sites}
+    params = tree_map(uneven, trace.values_of_params)
     with host.hidden(), host.isolated(seed), host.unvalidated():
         again = ModelTrace(host, model, trace.args, trace.kwargs, params, values).run()
         parts = {name: dict(ingredients(trace, x)) for name, x in again.sites.items()}

@@ -67,12 +67,13 @@ class Checkpoints:
         start: Start,
         data: TrainingData,
         settings: dict[str, Any],
+        guide: Any,
     ) -> None:
         """Restore `run` from the checkpoint if there is one, and refuse one from another run.
 
         `settings` are those that a run can't change midway.
         """
-        self._identity, self._columns = Identity.of(reader.model), start.columns
+        self._identity, self._columns = Identity.of(reader.model, guide), start.columns
         self._settings |= {"columns": described({}, start.columns, None)["columns"], **settings}
         self._settings |= {"data": _rows_digest(data.source), "seed": self._old_seed}
         self._settings["held-out rows"] = data.valid and _rows_digest(data.valid)

@@ -186,5 +186,5 @@ def _ready(
     reader.host.note_copied(start.declared.messages[name] for name in start.learned)
     run = Run(keys, reader, plan, data, options)
     if kept is not None:
-        kept.resume(run, reader, start, data, settings)
+        kept.resume(run, reader, start, data, settings, plan.guide)
     return run

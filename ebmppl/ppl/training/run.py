@@ -175,7 +175,7 @@ class Run:
         trained = None if guide is None else guide.rebound(model, guide.weights_in(params))
         kept = params, *self._archive.snapshots(step)
         params, *snapshots = (labelled(x, start.columns) for x in kept)
-        note_origin(params, Identity.of(model))
+        note_origin(params, Identity.of(model, guide))
         chains = self._chains() if step >= self.step and kept[0] is self.params else None
         return FitResult(params, self.history.as_arrays(), model, trained, tuple(snapshots), chains)
 
