@@ -201,3 +201,28 @@ def test_local_coding_puts_its_anchors_on_the_datas_manifold(ppl):
     )
     distances = np.linalg.norm(rows[:, None] / 2.1 - anchors, axis=-1)
     assert (abs(codes) * distances).sum() / abs(codes).sum() < 0.5 * 3 / 2.1
+
+
+@pytest.mark.quick
+def test_a_later_call_of_encode_sees_whatever_has_changed(ppl):
+    """The reading of a ready-made model is kept from one call to the next."""
+    ebm, rng = ppl.ebm, np.random.default_rng(0)
+    D, rows = ppl.array(np.eye(3)), rng.normal(size=(2, 5, 3))
+    model = ebm.with_params(ebm.models.SparseCoding(3, 3), {"D": D})
+    guide = ebm.MAPGuide(model)
+
+    def check(x):
+        assert_close(ebm.encode(model, x, guide)["h"], ebm.encode(model, x)["h"], 1e-3)
+
+    for x in (*rows, rows[0, :2], rows[0].astype(int)):
+        check(x)
+    with pytest.raises(ValueError, match="NaN"):
+        ebm.encode(model, np.where(rows[0] > 1, np.nan, rows[0]), guide)
+    with pytest.raises(ValueError, match="shape"):
+        ebm.encode(model, rows[0, :, :2], guide)
+    if ppl.name == "pyro":
+        check(rows[0])
+        model.params["D"].data[:] = D.flip(0)
+        check(rows[0])
+        __import__("pyro").param("data_scale", ppl.array(0.1))
+        check(rows[0])

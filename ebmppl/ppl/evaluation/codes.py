@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ebmppl.arrays import Array, Shape, compiled
+from ebmppl.arrays import Array, Shape, compiled, tree_leaves
 from ebmppl.density import exact
 from ebmppl.density.batch import Batch
 from ebmppl.density.room import check_rows
@@ -27,6 +28,8 @@ from ebmppl.ppl.guides.functions import as_guide
 from ebmppl.ppl.guides.iterative import MAPGuide, MeanFieldGuide, iterative_guide
 from ebmppl.ppl.host.placement import on_its_device
 from ebmppl.ppl.host.protocol import Host, Model
+from ebmppl.ppl.language.identity import Identity
+from ebmppl.ppl.language.saving import bound_params
 from ebmppl.ppl.sampling.base import check_free_sites
 from ebmppl.ppl.tracing.assembly import TracedModel
 from ebmppl.ppl.tracing.dataset_reader import (
@@ -135,12 +138,23 @@ def read_dataset(
     is_kept = guide is not None and missing == "raise"
     reader = guide.reader_for(model) if guide and is_kept else data_reader(host, model, missing)
     reader.keeps_inputs = guide is not None and guide.takes_inputs
+    reader.checksums = _checksums(host, model) if is_kept else None
     dataset_reader = DatasetReader(reader, data, weights)
     if guide or not (covariates_suffice and dataset_reader.first.batch.has_covariates):
         check_has_visible(dataset_reader.first)
     if guide is not None:
         guide.check_applies(dataset_reader.first)
     return dataset_reader
+
+
+def _checksums(host: Host, model: Model) -> dict[str, Hashable] | None:
+    """Those of a ready-made model's params. A person's own code may depend on anything."""
+    identity, params = Identity.of(model), bound_params(model)
+    is_concrete = all(map(host.ops.is_concrete, tree_leaves(params)))
+    if identity.settings is None or not (identity.is_plain and is_concrete):
+        return None
+    # A tensor can be changed in place, in ways that leave no other mark.
+    return {n: zlib.crc32(np.ascontiguousarray(host.ops.to_numpy(x))) for n, x in params.items()}
 
 
 @on_its_device

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ebmppl.arrays import tree_leaves
+from ebmppl.arrays.tree import tree_outline
 from ebmppl.density.batch import Batch
 from ebmppl.density.families import Moments
 from ebmppl.errors import check_choice, quoted
@@ -16,7 +17,7 @@ from ebmppl.ppl.data.columns import Names, is_default, order_for
 from ebmppl.ppl.data.conversion import Argument, arguments, as_call
 from ebmppl.ppl.data.sources import BLOCK_ROWS, Source, num_rows
 from ebmppl.ppl.data.streams import open_data
-from ebmppl.ppl.host.protocol import Host, Model, Params
+from ebmppl.ppl.host.protocol import Host, Model, Params, default_float
 from ebmppl.ppl.tracing.assembly import TracedModel
 from ebmppl.ppl.tracing.checks import check_labels, check_values, warn_if_untrained
 from ebmppl.ppl.tracing.model_reader import ModelReader
@@ -46,9 +47,7 @@ class DatasetReader:
             if self._head is not None and not first_row:
                 continue
             if self._feeds:
-                assert self._head is not None
-                for name, x in self._visible(block).items():
-                    _check_fed(self._head, name, x, first_row)
+                self._check_fed(block, first_row)
             else:
                 reader.check(reader.trace_call(as_call(block)), first_row)
         self._block_rows = _INCOMPLETE_ROWS if reader.incomplete else BLOCK_ROWS
@@ -84,16 +83,51 @@ class DatasetReader:
 
         If the data only fill visible sites, every block shares that reading. The second result then
         has the place of each visible site's array among the data's, and is otherwise empty.
+        Later calls share it too, if they have the same reader, and its checksums are unchanged.
         """
-        if self.reader.allows_missing:
+        reader, block = self.reader, self.dataset[:BLOCK_ROWS]
+        if reader.allows_missing:
             return None, {}
-        head = read_rows(self.reader, self.dataset[:BLOCK_ROWS])
+        form, like = (
+            tree_outline(block, lambda x: (x.shape[1:], x.dtype)),
+            default_float(reader.host),
+        )
+        signature = reader.checksums, form, like.dtype, reader.host.ops.working_device()
+        if (
+            reader.head is not None
+            and reader.head[0] == signature
+            and self._can_be_kept(reader.head[1])
+        ):
+            _, self._head, self._feeds = reader.head
+            self._check_fed(block, 0)
+            return self._read(block), self._feeds
+        head = read_rows(reader, block)
         arrays, sites, visible = head.trace.arrays, head.trace.sites, head.batch.visible
         feeds = {n: i for n in visible for i, x in enumerate(arrays) if sites[n].given is x}
         is_plain = not (head.batch.has_covariates or head.target.remainder or self.reader.pinned)
         is_plain &= not self.reader.keeps_inputs
         is_whole = sorted(feeds.values()) == list(range(len(arrays)))
-        return head, feeds if is_plain and is_whole and feeds.keys() == visible.keys() else {}
+        if not (is_plain and is_whole and feeds.keys() == visible.keys()):
+            return head, {}
+        if self._can_be_kept(head):
+            reader.head = signature, head, feeds
+        return head, feeds
+
+    def _can_be_kept(self, head: TracedModel) -> bool:
+        """Whether the checksums cover all the params, apart from any at their initial values."""
+        checksums, stored = self.reader.checksums, self.reader.host.stored_value
+        return checksums is not None and all(
+            name in checksums or stored(name) is None for name in head.trace.params
+        )
+
+    def _check_fed(self, block: Any, first_row: int) -> None:
+        """Check the visible sites' values in a block on which the model isn't run."""
+        assert self._head is not None
+        for name, values in self._visible(block).items():
+            info = (site := self._head.trace.sites[name]).info
+            if info.is_index:
+                check_labels(site, values, first_row)
+            check_values(name, None if info.is_index else info.family, values, first_row)
 
     def _visible(self, block: Any) -> dict[str, np.ndarray]:
         assert self._head is not None
@@ -109,14 +143,6 @@ class DatasetReader:
             for n, x in self._visible(block).items()
         }
         return replace(head, batch=replace(head.batch, visible=flat), rows=(num_rows(block),))
-
-
-def _check_fed(traced: TracedModel, name: str, values: np.ndarray, first_row: int) -> None:
-    """Check a visible site's values in a block on which the model isn't run."""
-    site = traced.trace.sites[name]
-    if site.info.is_index:
-        check_labels(site, values, first_row)
-    check_values(name, None if site.info.is_index else site.info.family, values, first_row)
 
 
 def data_reader(host: Host, model: Model, missing: str = "raise") -> ModelReader:

@@ -60,6 +60,10 @@ class ModelReader(HasMovedFields):
     """Whether each batch is to hold the model's arguments and params, as its `inputs`."""
     adds_row = False
     """Whether the model needs an axis of rows even where it gets no data."""
+    head: tuple[Hashable, TracedModel, dict[str, int]] | None = None
+    """A `DatasetReader`'s first block as it was last read, with what decided it, and its feeds."""
+    checksums: Mapping[str, Hashable] | None = None
+    """One for each param, if nothing else can change how the model reads on rows of one form."""
     _has_run = _has_checked_noise = False
     _stateful: StateWatch | None = None
     """The state that the first run changed, until it is known whether the model is run again."""
