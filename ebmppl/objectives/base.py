@@ -69,6 +69,11 @@ class Objective(ABC):
         return None
 
     @property
+    def shortcut_advice(self) -> str | None:
+        """Advice for a poor density, if the chains weren't meant to sample all of the model."""
+        return None
+
+    @property
     def needs_jumps(self) -> bool:
         """Whether the training loop is to make its chains jump between modes."""
         return False

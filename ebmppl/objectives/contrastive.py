@@ -10,6 +10,12 @@ from ebmppl.objectives.adjustments import Adjustments
 from ebmppl.objectives.base import TwoPhase, check_undirected
 from ebmppl.posteriors.base import Inference
 
+SHORT_RUNS = (
+    "Chains that are unadjusted, bounded or restarted train an energy only where they go, so it "
+    "may still give good draws by the same steps. For a density, raise num_steps, restart less "
+    "often, and give the site a distribution that covers the data and little else."
+)
+
 
 @dataclass(frozen=True)
 class Contrastive(TwoPhase):
@@ -21,6 +27,10 @@ class Contrastive(TwoPhase):
     @property
     def centers_itself(self) -> bool:
         return self.adjustments.enhanced_gradient
+
+    @property
+    def shortcut_advice(self) -> str | None:
+        return SHORT_RUNS if self.kernel.is_approximate and not self.kernel.is_invariant else None
 
     def check(self, batch: Batch, inference: Inference) -> None:
         check_undirected(self, batch)

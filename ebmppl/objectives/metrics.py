@@ -6,6 +6,7 @@ Each is in nats for each row, and higher is better.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,8 @@ They are in standard deviations of the data, about the observed value.
 """
 _NEAR_GRID = np.sinh(np.arange(-18.0, 19.0) / 6)
 """Further points for a unit with edges or a kink, in deviations about its expected value."""
+_MAX_ENTRIES = 2**20
+"""The most entries of changed rows to give a model at once. A network takes many times as many."""
 
 
 def metric_names(batch: Batch, inference: Inference, has_log_z: bool) -> list[str]:
@@ -129,8 +132,18 @@ def _by_quadrature(batch: Batch, near: Neighbours, groups: Array, knows_conditio
     centre, scale = tree_map(lambda x: near.chosen(x, groups), (centre, scale))
     values = centre + scale * ops.asarray(grid, x).reshape((-1, *(1,) * centre.ndim))
     is_inside = layer.family.contains(values)[..., 0]
-    ratios = ops.xp.where(is_inside, near.log_ratios(groups, values), -np.inf)
-    return -ops.logsumexp(ratios, 0) - ops.xp.log(scale[..., 0] * float(grid[1] - grid[0]))
+    log_step = ops.xp.log(scale[..., 0] * float(grid[1] - grid[0]))
+
+    def log_sum(values: Array, is_inside: Array) -> Array:
+        return ops.logsumexp(ops.xp.where(is_inside, near.log_ratios(groups, values), -np.inf), 0)
+
+    if batch.model.remainder is None or math.prod(values.shape) * layer.size <= _MAX_ENTRIES:
+        return -log_sum(values, is_inside) - log_step
+
+    def add(i: Any, so_far: Array) -> Array:
+        return ops.xp.logaddexp(so_far, log_sum(values[i][None], is_inside[i][None]))
+
+    return -ops.loop(len(grid), add, ops.xp.full_like(values[0, ..., 0], -np.inf)) - log_step
 
 
 def _by_cells(batch: Batch, near: Neighbours, groups: Array) -> Array:

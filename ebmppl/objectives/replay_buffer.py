@@ -11,6 +11,7 @@ from ebmppl.density.batch import Batch
 from ebmppl.density.room import check_chains
 from ebmppl.density.target import Target
 from ebmppl.kernels.base import ChainState, PlainKernel
+from ebmppl.objectives.contrastive import SHORT_RUNS
 from ebmppl.objectives.persistent_cd import PersistentCD
 from ebmppl.posteriors.base import Phase
 
@@ -26,6 +27,10 @@ class ReplayBuffer(PersistentCD):
     @property
     def mixing_advice(self) -> None:  # type: ignore[override]
         """None, since no place in the queue holds one chain whose mixing could be watched."""
+
+    @property
+    def shortcut_advice(self) -> str | None:
+        return SHORT_RUNS if self.restart_rate else super().shortcut_advice
 
     def for_each_of(self, num_processes: int) -> Self:
         own = super().for_each_of(num_processes)

@@ -218,7 +218,8 @@ class Run:
             return  # tied copies of a layer, as in pre-training a DBM, are no model of the data
         if faults := list(gross_faults(self._ops.key(0), batch)):
             findings = " ".join(fault.finding for fault in faults)
-            warn(f"{findings} {faults[0].advice} ebm.check_fit(result.model, data) shows more.")
+            advice = self._plan.objective.shortcut_advice or faults[0].advice
+            warn(f"{findings} {advice} ebm.check_fit(result.model, data) shows more.")
 
     def _divergence(self, stop: _Diverged) -> DivergenceError:
         advice = "Lower the learning rate, and standardize real-valued data."

@@ -116,6 +116,8 @@ def _findings(
     offset = 0.0
     if any(x.touches(name) and x.statistic(name) is Statistic.SQUARE for x in target.couplings):
         offset = columns.offset()
+    elif name in target.non_conjugate and link is None:
+        pass  # its factors can move it
     elif not conversion.setters(loc) and not (link and target[link.parent].has_nonnegative_prior):
         offset = columns.offset(conversion.term(loc))
     if offset > MAX_OFFSET:
