@@ -176,6 +176,8 @@ class _Recorder:
             self._is_spoiled = True
             return
         level = max(map(self._level_of, tensors), default=_Level.CONSTANT)
+        if operation is torch.ops.aten.ones_like.default:  # a gradient's start needs no value
+            level = _Level.CONSTANT
         written = [_memory_of(x) for x in tensors_of(of_pyro.written_by(operation, args))]
         if level is _Level.CONSTANT:
             self._is_spoiled |= any(x in self._memory for x in written)
