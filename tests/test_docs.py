@@ -29,7 +29,9 @@ SCRIPTS = {
     f"{page.stem}{'-pyro' * (host == 'pyro')}": code
     for page in PAGES[1:]
     for host in ("numpyro", "pyro")
-    if (code := code_of(page, host)) and (host == "numpyro" or code != code_of(page))
+    if page.stem != "gallery"  # test_gallery.py runs that
+    and (code := code_of(page, host))
+    and (host == "numpyro" or code != code_of(page))
 }
 LONG_RUNS = {"tutorial-network", "tutorial-segmentation"}
 """The pages whose chains are cut short, and whose file of data is made up."""
@@ -99,6 +101,7 @@ def test_the_parzen_example_scores_nine_sets_of_samples(on_pyro, monkeypatch, ca
     ("name", "printed"),
     [
         ("oriented_filters", "Saved"),
+        ("topographic_map", "Saved"),
         ("five_inferences", r"(\n\| \w.*\d \|){5}"),
         ("denoise", "denoised, PSNR"),
         ("natural_patches", "Saved"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import optimize, special
 
+import ebmppl
 from tests.checks import Z, assert_close
 
 QUIET = {"seed": 0, "progress_bar": False}
@@ -74,27 +75,54 @@ def test_the_mode_and_the_bound_agree_with_an_optimizer_and_quadrature(ppl):
     assert gaps.max() < 1
 
 
+def squares_on_a_torus(side, width):
+    ring = (np.subtract.outer(range(side), range(side)) % side < width).astype(float)
+    return np.kron(ring, ring)
+
+
 @pytest.mark.slow
 @pytest.mark.ci_host("numpyro", both=["ICA"])
 @pytest.mark.parametrize("kind", ["ICA", "PSD"])
-def test_sources_that_share_their_variance_end_up_side_by_side(ppl, kind):
-    rng, side = np.random.default_rng(0), 4
-    ring = (np.subtract.outer(range(side), range(side)) % side < 2).astype(float)
-    near = np.kron(ring, ring)
-    sources = (rng.exponential(size=(6000, 16)) ** 2 @ near) ** 0.5 * rng.normal(size=(6000, 16))
-    rows = sources @ np.linalg.qr(rng.normal(size=(16, 16)))[0] / sources.std()
-    ebm = ppl.ebm
+def test_the_filters_of_images_that_are_used_together_end_up_side_by_side(ppl, kind):
+    ebm, patches = ppl.ebm, ebmppl.datasets.load_patches(8, 6000, 1, standardize=False).train
+    rows = ebmppl.datasets.whitener(36).fit_transform(patches)
     if kind == "ICA":
-        model, guide = ebm.models.ICA(16, 16, group_size=4), None
+        model, guide = ebm.models.ICA(36, 36, group_size=9), None
     else:
-        model = ebm.models.SparseCoding(16, 16, "topographic", noise_scale=0.5)
+        model = ebm.models.SparseCoding(36, 36, "topographic", prior_scale=0.5, group_size=9)
         guide = ebm.PSDGuide(model)
-    result = ebm.fit(model, rows, guide, num_epochs=10, **QUIET)
-    sizes = abs(np.asarray(ebm.encode(result.model, rows, result.guide)["h"]))
-    correlations, shared = np.corrcoef(sizes.T), near.T @ near
-    gap = correlations[shared == 2].mean() - correlations[shared == 0].mean()
-    truth = np.corrcoef(abs(sources).T)
-    assert gap > 0.5 * (truth[shared == 2].mean() - truth[shared == 0].mean())
+    result = ebm.fit(model, rows, guide, **QUIET)
+    # A fixed linear code shows the order of the atoms, and none that the prior puts into the codes.
+    sizes = abs(rows @ np.asarray(result.params["D"]).T)
+    sizes /= sizes.mean(1, keepdims=True) + 0.1
+    correlations, near = np.corrcoef(sizes.T), squares_on_a_torus(6, 3)
+
+    def gap(order):
+        shuffled = correlations[order][:, order]
+        return shuffled[near.T @ near == 6].mean() - shuffled[near.T @ near == 0].mean()
+
+    chance = [gap(np.random.default_rng(i).permutation(36)) for i in range(100)]
+    assert gap(np.arange(36)) > Z * np.std(chance)
+
+
+@pytest.mark.slow
+@pytest.mark.ci_host("numpyro")
+def test_distinct_sources_are_found_and_the_likelihood_prefers_their_true_map(ppl):
+    """Training need not find that map, since no gradient step swaps two sources."""
+    rng, near = np.random.default_rng(0), squares_on_a_torus(4, 2)
+    sources = (rng.exponential(size=(6000, 16)) ** 2 @ near) ** 0.5 * rng.normal(size=(6000, 16))
+    rows, ebm = sources @ np.linalg.qr(rng.normal(size=(16, 16)))[0] / sources.std(), ppl.ebm
+    model = ebm.models.ICA(16, 16, group_size=4)
+    result = ebm.fit(model, rows, num_epochs=60, **QUIET)
+    codes = np.asarray(ebm.encode(result.model, rows)["h"])
+    matches = abs(np.corrcoef(sources.T, codes.T)[:16, 16:])
+    assert matches.max(1).min() > 0.9
+
+    def bound(order):
+        moved = ebm.with_params(model, result.params | {"D": np.asarray(result.params["D"])[order]})
+        return ebm.log_likelihood(moved, rows[:2000], "variational").value
+
+    assert bound(matches.argmax(1)) > max(bound(rng.permutation(16)) for _ in range(3)) + 0.1
 
 
 def test_groups_that_make_no_density_are_refused(ppl):
