@@ -48,8 +48,8 @@ def the_pose_moves_with_the_blob(page):
 
 
 def scattering_resists_a_shift(page):
-    rows = page.held_out.numpy()
-    shifted = np.roll(rows.reshape(-1, 8, 8), 1, 2).reshape(-1, 64)
+    rows = page.framed.numpy()
+    shifted = np.roll(rows.reshape(-1, 16, 16), 1, 2).reshape(-1, 256)
 
     def change(f):
         return ((f(shifted) - f(rows)) ** 2).mean(0).sum() / f(rows).var(0).sum()

@@ -33,12 +33,15 @@ class _FactorModel(Hosted, ABC):
 
     def __call__(self, v: Array | None = None) -> None:
         host, xp = self.host, self.host.ops.xp
-        D = weight(host, "D", self.num_factors, self.num_visible, scale=0.1)
+        D = self._factors()
         b = host.param("b", xp.zeros(self.num_visible))
         noise = self._noise_scale()
         with data_plate(host, v):
             h = host.sample("h", self._prior(xp.ones(self.num_factors)))
             host.sample("v", host.our_dist.LinearNormal(h, D, noise, b), obs=v)
+
+    def _factors(self) -> Array:
+        return weight(self.host, "D", self.num_factors, self.num_visible, scale=0.1)
 
     def _prior(self, ones: Array) -> Any:
         return self.host.dist.Normal(0.0, ones).to_event(1)
@@ -46,9 +49,11 @@ class _FactorModel(Hosted, ABC):
     @abstractmethod
     def _noise_scale(self) -> Array: ...
 
-    def _scale_param(self, shape: tuple[int, ...], floor: Array | float) -> Array:
+    def _scale_param(
+        self, shape: tuple[int, ...], floor: Array | float, first: float = 1.0
+    ) -> Array:
         above = self.host.dist.constraints.greater_than(floor)
-        return self.host.param("noise_scale", self.host.ops.xp.ones(shape), above)
+        return self.host.param("noise_scale", first * self.host.ops.xp.ones(shape), above)
 
 
 class ProbabilisticPCA(_FactorModel, StartsFromData):
@@ -113,6 +118,14 @@ class ICA(_FactorModel):
         if check_count("group_size", self.group_size) > 1:
             topography("num_factors", self.num_factors, self.group_size)
 
+    def _factors(self) -> Array:
+        """A map starts with strong factors and weak noise, or it would leave white data to that."""
+        if self.group_size == 1:
+            return super()._factors()
+        return weight(
+            self.host, "D", self.num_factors, self.num_visible, scale=0.7, is_orthogonal=True
+        )
+
     def _prior(self, ones: Array) -> Any:
         if self.group_size == 1:
             return self.host.dist.Laplace(0.0, ones).to_event(1)
@@ -120,7 +133,8 @@ class ICA(_FactorModel):
         return self.host.our_dist.GroupLaplace(ones, groups=groups)
 
     def _noise_scale(self) -> Array:
-        shared = self._scale_param((), 0.01 * data_scale(self.host, "v"))
+        first = 1.0 if self.group_size == 1 else 0.3
+        shared = self._scale_param((), 0.01 * data_scale(self.host, "v"), first)
         return by_column(shared, column_scale(self.host, "v", self.num_visible))
 
 

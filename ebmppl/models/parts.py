@@ -18,14 +18,20 @@ VISIBLE_KINDS = ["bernoulli", "normal"]
 HIDDEN_KINDS = ["bernoulli", "normal", "relu", "double_relu"]
 
 
-def weight(host: Host, name: str, *shape: int, scale: float = 0.01) -> Array:
+def weight(
+    host: Host, name: str, *shape: int, scale: float = 0.01, is_orthogonal: bool = False
+) -> Array:
     """A param that starts as Normal noise."""
 
     def noise(key: Key) -> Array:
         like = default_float(host)
         num_bytes = 2 * math.prod(shape) * like.dtype.itemsize
         check_room(num_bytes, f"The param {name!r}, of shape {shape},", "Use fewer units.")
-        return scale * host.ops.normal(key, shape, like)
+        x = host.ops.normal(key, shape, like)
+        if is_orthogonal:
+            left, _, right = host.ops.xp.linalg.svd(x, full_matrices=False)
+            x = left @ right
+        return scale * x
 
     return host.param(name, noise)
 

@@ -41,7 +41,7 @@ class PersistentCD(Contrastive):
         """
         count = sum(int((~to_numpy(known)).sum()) for known in batch.known.values())
         known_share = 1 - count / sum(math.prod(x.shape) for x in batch.visible.values())
-        return known_share ** (2 if self.num_steps < MANY_STEPS else 1)
+        return super().rate_factor(batch) * known_share ** (2 if self.num_steps < MANY_STEPS else 1)
 
     @property
     def mixing_advice(self) -> str:
