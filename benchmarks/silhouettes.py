@@ -20,6 +20,7 @@ def recipes(ebm: ModuleType, model: Any) -> dict[str, tuple[Any, int]]:
     """Each objective, and its epochs."""
     gibbs, decay = ebm.BlockGibbs(model), {"weight_decay": 0.003}
     return {
+        "the default": (None, 250),
         "PCD-5": (ebm.PersistentCD(gibbs, num_steps=5, **decay), 250),
         "PCD-1": (ebm.PersistentCD(gibbs, **decay), 100),
         "PCD-1, no decay": (ebm.PersistentCD(gibbs), 100),

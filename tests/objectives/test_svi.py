@@ -83,13 +83,16 @@ def test_persistent_chains_without_their_guide_are_refused(ppl):
         ppl.svi(model, pcd(ppl, model), 0.1, guide=lambda v: None).step(DATA)
 
 
-def test_a_guide_that_would_be_ignored_is_refused(ppl):
+def test_a_bare_guide_function_is_not_ignored(ppl):
     def guide(v):
         with ppl.ebm.data_plate(v):
             zoo.bernoulli(ppl, "h", np.zeros(2))
 
-    with pytest.raises(ValueError, match="would ignore this guide's draws of 'h'"):
-        ppl.svi(zoo.model(ppl, zoo.RBM), ppl.ebm.ExactLikelihood(), 0.1, guide=guide).step(DATA)
+    model, ebm = zoo.model(ppl, zoo.RBM), ppl.ebm
+    loss = ppl.svi(model, ebm.ExactLikelihood(), 0.0, guide=guide).step(DATA)
+    bound = ebm.log_likelihood(model, DATA, "variational", guide=guide).value * len(DATA)
+    assert_close(loss, -bound, 1e-3)
+    assert bound < zoo.RBM.log_likelihood(v=DATA).sum() - 0.1
 
 
 def test_an_empty_guide_serves_an_objective_without_state(ppl):

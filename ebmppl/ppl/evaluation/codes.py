@@ -154,7 +154,7 @@ def _checksums(host: Host, model: Model) -> dict[str, Hashable] | None:
     if identity.settings is None or not (identity.is_plain and is_concrete):
         return None
     # A tensor can be changed in place, in ways that leave no other mark.
-    return {n: zlib.crc32(np.ascontiguousarray(host.ops.to_numpy(x))) for n, x in params.items()}
+    return {n: zlib.crc32(host.ops.to_numpy(x).tobytes()) for n, x in params.items()}
 
 
 @on_its_device

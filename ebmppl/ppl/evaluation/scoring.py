@@ -24,7 +24,7 @@ from ebmppl.posteriors.base import VariationalInference, WeightedInference
 from ebmppl.ppl.evaluation.codes import read_dataset
 from ebmppl.ppl.evaluation.differentiable import log_mass_with_gradients
 from ebmppl.ppl.guides.base import BoundGuide
-from ebmppl.ppl.guides.functions import as_guide
+from ebmppl.ppl.guides.functions import GuideFunction, as_guide
 from ebmppl.ppl.guides.iterative import MeanFieldGuide, is_cheap_to_sum
 from ebmppl.ppl.host.placement import on_its_device
 from ebmppl.ppl.host.protocol import Host, Model, Params, make_key
@@ -268,8 +268,9 @@ def _variational(guide: BoundGuide, first: TracedModel) -> WeightedInference:
     """The trained guide, refused unless it gives a distribution and so a bound."""
     guide.check_applies(first)
     if not isinstance(guide.core, VariationalInference):
+        name = "This guide" if isinstance(guide, GuideFunction) else type(guide).__name__
         raise ValueError(
-            f"{guide!r:.40} gives one value for each row, which bounds no likelihood. "
+            f"{name} gives one value for each row, which bounds no likelihood. "
             "Leave the guide out, or use ebm.MeanFieldGuide or ebm.AmortizedGuide."
         )
     return guide.trained_inference(first.batch)

@@ -114,12 +114,17 @@ class GuideFunction(BoundGuide):
         host, batch = self.host, traced.batch
         if len(batch.rows) != 1:
             return "it needs data with one axis of rows, inside ebm.data_plate."
-        watches = []
+        watches, messages = [], list[Message]()
 
         def watched(*args: Any, **kwargs: Any) -> None:
-            with host.watching_state() as watch:
+            with host.watching_state() as watch, host.intercept(messages.append, lambda _: None):
                 watches.append(watch)
                 self.function(*args, **kwargs)
+            if not any(message["type"] == "sample" for message in messages):
+                raise TypeError(
+                    f"guide must be one of ebmppl.{host.name}'s, or a function that draws the "
+                    f"hidden sites, but {shown(self.function):.60} makes no {host.name}.sample."
+                )
 
         trace = run_guide(host, watched, 0, batch, {}, batch.rows[0])
         if names := watches[0].changed():

@@ -115,7 +115,7 @@ def test_modes_under_a_dictionary_of_free_length_bring_a_warning(ppl):
         ppl.ebm.fit(model, coders.REAL_ROWS, ppl.ebm.MAPGuide(model), num_epochs=1, **QUIET)
 
 
-def test_only_our_guides_are_taken(ppl):
+def test_a_guide_that_draws_nothing_is_refused_and_so_are_missing_values(ppl):
     model = coders.sparse_coding(ppl, ATOMS)
     with pytest.raises(TypeError, match="guide must be one of"):
         ppl.ebm.fit(model, ROWS, guide=lambda v: None)

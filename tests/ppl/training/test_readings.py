@@ -89,6 +89,7 @@ def _awkward_changes():
 
 
 @pytest.mark.filterwarnings("ignore:Training made the model worse")
+@pytest.mark.filterwarnings("ignore:The terms of .vh. depend on random numbers")
 def test_what_a_recording_cannot_repeat_is_run_at_every_step(on_pyro, unrecorded):
     changes = _awkward_changes()
     quick = {name: fitted(on_pyro, change, num_epochs=1) for name, change in changes.items()}
