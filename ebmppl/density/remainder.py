@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
-from ebmppl.arrays import Array, Shape, array_tree, backend, tree_map
+from ebmppl.arrays import Array, Shape, array_tree, backend, tree_leaves, tree_map
 from ebmppl.density.families import Increment
 from ebmppl.density.families.base import Natural
 from ebmppl.density.terms import Coupling
+
+MANY_WEIGHTS = 50
+"""The number of weights above which a remainder is taken for a neural network."""
 
 
 class Terms(NamedTuple):
@@ -78,6 +82,11 @@ class Remainder:
     @property
     def free_sites(self) -> tuple[str, ...]:
         return tuple(name for name in self.sites if name not in self.fixed)
+
+    @property
+    def num_weights(self) -> int:
+        """The number of entries in the model's params."""
+        return sum(math.prod(x.shape) for x in tree_leaves(self.inputs[0]))
 
     def given(self, values: Mapping[str, Array]) -> Remainder:
         """The remainder with those of its sites and children that are in `values` fixed."""

@@ -98,5 +98,6 @@ class MutableSites:
 def _may_be_same(x: Any, old: Any) -> bool:
     if not (jax_backend.is_concrete(x) and jax_backend.is_concrete(old)):
         return True
-    new, old = jax_backend.saved([x, old])
+    with jax.ensure_compile_time_eval():  # or a key's bits would be traced
+        new, old = jax_backend.saved([x, old])
     return np.array_equal(new, old, equal_nan=True)

@@ -49,5 +49,10 @@ def code_penalty(penalties: CodePenalties, batch: Batch, guide: WeightedInferenc
                 f"each of {batch.rows[0]} rows or one for them all, but its result has {found}. "
                 "Sum over the units, and take the mean over any pairs of rows."
             )
+        if getattr(codes[name], "requires_grad", False) and not term.requires_grad:
+            raise ValueError(
+                f"The penalty on {name!r} has no gradient, so it would change nothing. Compute it "
+                "with torch alone, with no detach and no NumPy."
+            )
         terms.append(term)
     return sum(terms, 0.0)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from ebmppl.arrays import tree_leaves
 from ebmppl.density.batch import Batch
+from ebmppl.density.remainder import MANY_WEIGHTS
 from ebmppl.kernels.base import Kernel
 from ebmppl.kernels.langevin import Langevin
 from ebmppl.objectives.adjustments import Adjustments
 from ebmppl.objectives.base import TwoPhase, check_undirected
 from ebmppl.posteriors.base import Inference
 
-_FEW_WEIGHTS, _LEAST_RATE = 50, 0.03
+_LEAST_RATE = 0.03
 
 SHORT_RUNS = (
     "Chains that are unadjusted, bounded or restarted train an energy only where they go, so it "
@@ -38,11 +38,15 @@ class Contrastive(TwoPhase):
         return SHORT_RUNS if self.kernel.is_approximate and not self.kernel.is_invariant else None
 
     def rate_factor(self, batch: Batch) -> float:
-        """Langevin's short steps can't follow an energy whose many weights all move at once."""
-        if not isinstance(self.kernel, Langevin) or (rest := batch.model.remainder) is None:
+        """Short steps along a gradient can't follow an energy whose many weights all move."""
+        core = batch.core
+        is_neural = core.needs_hmc and not (core.couplings or core.links)
+        is_slow = isinstance(self.kernel, Langevin) or (self.needs_jumps and is_neural)
+        if core.remainder is None or not is_slow:
             return 1.0
-        count = sum(math.prod(x.shape) for x in tree_leaves(rest.inputs[0]))
-        return max(_LEAST_RATE, math.sqrt(_FEW_WEIGHTS / max(count, _FEW_WEIGHTS)))
+        return max(
+            _LEAST_RATE, math.sqrt(MANY_WEIGHTS / max(core.remainder.num_weights, MANY_WEIGHTS))
+        )
 
     def check(self, batch: Batch, inference: Inference) -> None:
         check_undirected(self, batch)

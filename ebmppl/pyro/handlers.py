@@ -6,11 +6,13 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
+import pyro
 import torch
 from pyro.poutine.messenger import Messenger
 from torch.overrides import TorchFunctionMode
 
 from ebmppl.arrays import Array, tree_map
+from ebmppl.errors import warn
 from ebmppl.ppl.host.protocol import FROZEN, Hook, Message
 
 
@@ -65,7 +67,18 @@ class Intercept(Messenger):
         declared, rebinding = declared_value(message), _REBINDING.get()
         if isinstance(declared, torch.nn.Parameter) and declared is not message["value"]:
             assert rebinding is not None
+            _warn_if_another_networks(message["name"], message["value"], declared)
             rebinding.add(declared, message["value"])
+
+
+def _warn_if_another_networks(name: str, value: Array, declared: Array) -> None:
+    is_stored = isinstance(value, torch.nn.Parameter) and pyro.get_param_store().param_name(value)
+    if is_stored and not torch.equal(value.to(declared), declared.data):
+        warn(
+            f"Pyro's param store holds another network's weights under the name "
+            f"{name.partition('$$$')[0]!r}, and they are used and trained in place of this one's. "
+            "Call pyro.clear_param_store() first, or give this network another name."
+        )
 
 
 def declared_value(message: Message) -> Any:

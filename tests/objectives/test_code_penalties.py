@@ -64,3 +64,6 @@ def test_a_penalty_that_cannot_work_is_refused(ppl):
         ebm.fit(model, ROWS, ebm.MAPGuide(model), penalty={"h": slowness})
     with pytest.raises(ValueError, match=r"has the shape \(4, 4\). Sum over the units"):
         ebm.fit(model, ROWS, penalty={"h": lambda h, v: h * h}, progress_bar=False)
+    if ppl.name == "pyro":
+        with pytest.raises(ValueError, match="has no gradient"):
+            ebm.fit(model, ROWS, penalty={"h": lambda h, v: h.detach().sum()}, progress_bar=False)

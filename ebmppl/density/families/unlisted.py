@@ -45,8 +45,10 @@ class Unlisted(Family):
     def check_can_vary(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
             f"Site {self.site!r} is {self.label}, so its data can be scored, but its values can't "
-            "be drawn or summed over, as this call needs. With whole rows, ebm.log_likelihood and "
-            "ebm.encode work, and so does ebm.fit with its default objective."
+            "be drawn or summed over, as this call needs. With whole rows and no factor on the "
+            "site, ebm.log_likelihood and ebm.encode work, and so does ebm.fit with its default "
+            "objective. For an energy on a box, make the site a wide Normal, and give ebm.Langevin "
+            "the box as its bounds."
         )
 
     natural = matching_bias = log_normalizer = proper = check_can_vary

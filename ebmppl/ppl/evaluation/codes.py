@@ -117,7 +117,12 @@ def amortization_gap(
     guided = guide.trained_inference(dataset_reader.first.batch)
     is_point = isinstance(guided.inference, PointInference)
     iterative = (MAPGuide if is_point else MeanFieldGuide).on(host)(model)
-    iterative.check_applies(dataset_reader.first)
+    if (reason := iterative.why_unsupported(dataset_reader.first)) is not None:
+        raise ValueError(
+            f"The gap is measured against {type(iterative).__name__}, which doesn't apply to this "
+            f"model: {reason} Compare the guide's ebm.log_likelihood under "
+            'method="variational" and under method="importance" instead.'
+        )
     found = [_gap(x.batch, guided, WeightedInference(iterative.core, {})) for x in dataset_reader]
     warn_if_unconverged(host, [is_unconverged for _, is_unconverged in found])
     gaps = np.concatenate([host.ops.to_numpy(gap) for gap, _ in found])

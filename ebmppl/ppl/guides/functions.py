@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from ebmppl.arrays import Key, detached, tree_map
+from ebmppl.arrays import Key, detached, tree_leaves, tree_map
 from ebmppl.density.batch import Batch
 from ebmppl.errors import quoted
 from ebmppl.posteriors.base import WeightedInference, Weights
@@ -17,6 +17,7 @@ from ebmppl.ppl.language.binding import with_learned
 from ebmppl.ppl.tracing.assembly import TracedModel
 from ebmppl.ppl.tracing.checks import warn_if_untrained
 from ebmppl.ppl.tracing.flows import find_flows
+from ebmppl.ppl.tracing.networks import noisy_statements
 from ebmppl.ppl.tracing.trace import ModelTrace, Site
 
 _FOR_EACH_ROW = (
@@ -60,7 +61,7 @@ class GuideFunction(BoundGuide):
         return self.core.why_unsupported(traced.batch.posterior)
 
     def _refusal(self, reason: str, traced: TracedModel) -> str:
-        return f"The guide {shown(self.function):.60} doesn't suit this model: {reason}"
+        return f"The guide function {shown(self.function)!r:.60} doesn't suit this model: {reason}"
 
     def first_weights(self, key: Key, batch: Batch) -> Weights:
         trace = self._run(key, batch, use_store=False)
@@ -132,6 +133,13 @@ class GuideFunction(BoundGuide):
             return (
                 f"it changes the mutable state of {quoted(names)}, as BatchNorm does in training "
                 "mode, and only params are kept. Put it in evaluation mode, or use LayerNorm."
+            )
+        if all(map(host.ops.is_concrete, tree_leaves(batch))) and (
+            names := noisy_statements(trace)
+        ):
+            return (
+                f"the distribution of {quoted(names)} depends on random numbers that belong to no "
+                "site, as with Dropout in training mode. Put the network in evaluation mode."
             )
         hidden = [layer.name for layer in batch.hidden]
         if set(trace.sites) != set(hidden):

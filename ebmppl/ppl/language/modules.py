@@ -24,7 +24,8 @@ def update_module(
         module: a network that was part of a model or of a guide.
         params: arrays by param name, such as `result.params`, or what `load` gives.
         name: the name that the model registered the network under, or the guide's `name`. It is
-            needed only if the weights of several networks would fit. It is "" for a `Classifier`.
+            needed only if the weights of several networks would fit, as any would in Linen. It is
+            "" for a `Classifier`.
     """
     if not isinstance(params, Mapping):
         raise TypeError(
@@ -36,8 +37,8 @@ def update_module(
     owners = _owners(flat, shapes) if name is None else [f"{name}." if name else ""]
     if len(owners) > 1:
         raise ValueError(
-            f"The weights of {quoted(x[:-1] for x in owners)} could all be this module's. Pass one "
-            "of those as name."
+            f"The weights of {quoted(x[:-1] for x in owners)} are all here. Say which is this "
+            "module's, by passing one of those as name."
         )
     own = {key.removeprefix(x): flat[key] for x in owners for key in flat if key.startswith(x)}
     if not own or not _fits(own, shapes or {}):

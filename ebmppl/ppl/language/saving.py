@@ -96,7 +96,8 @@ def _with_identity(trained: Any) -> tuple[Mapping[str, Any], Identity | None]:
         return trained.params, Identity.of(trained.model, getattr(trained, "guide", None))
     raise TypeError(
         "params must be a dict of arrays by name, the result of ebm.fit, or a model from "
-        f"ebm.with_params, but it is a {type(trained).__name__}. Write ebm.save(path, result)."
+        f"ebm.with_params, but it is a {type(trained).__name__}. Write ebm.save(path, result). "
+        "To keep a stack, pickle it, or save each of its layers."
     )
 
 

@@ -156,7 +156,8 @@ def pretrain(
                 None if x is None else np.reshape(x[:], (len(x), *shape)) for x in (rows, valid)
             )
             if not (learner["preprocess"] or is_transformer):
-                learner["preprocess"] = _preprocess_codes(host, learner["model"], rows, level)
+                both = rows if valid is None else np.concatenate([rows, valid])
+                learner["preprocess"] = _preprocess_codes(host, learner["model"], both, level)
         if deep is not None and (start := deep.warm_start([x.params for x in results])):
             learner["model"] = with_params(host, learner["model"], start)
         ROWS_ARE_CODES.set(level > 0)  # for this call, which has a context of its own
@@ -200,6 +201,11 @@ def _entries(layers: Any) -> Sequence[Any]:
 def _options(host: Host, entry: Any) -> Options:
     if isinstance(entry, BoundGuide):
         return {"model": entry.model_fn, "guide": entry}
+    if hasattr(entry, "fit") and not transformers.is_transformer(entry):
+        raise TypeError(
+            f"The layer {entry!r:.60} must be a transformer that has been built, such as PCA(10), "
+            "and that has a transform method for new rows."
+        )
     if not isinstance(entry, Mapping):
         return {"model": entry}
     if "model" not in entry or entry.keys() & {"data", "valid", "seed"}:
@@ -224,7 +230,8 @@ def _preprocess_codes(host: Host, model: Model, codes: np.ndarray, level: int) -
     if codes.min() < 0 or codes.max() > 1 + _ROUNDING:
         raise ValueError(
             f"Layer {level + 1} is Bernoulli, but the codes below it range from {codes.min():.3g} "
-            f"to {codes.max():.3g}. Give it Normal visible units."
+            f"to {codes.max():.3g}. Give it Normal visible units, or put MinMaxScaler(clip=True) "
+            "below it."
         )
     return lambda key, x: host.ops.asarray(host.ops.uniform(key, tuple(x.shape), x) < x, x)
 

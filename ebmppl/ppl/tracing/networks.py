@@ -18,8 +18,9 @@ from ebmppl.ppl.tracing.trace import ModelTrace, WithRowAxis
 
 _KINDS = "distribution", "weight", "operand", "strength"
 _EVALUATION = (
-    "Put the network in evaluation mode, by module.eval() or your library's equivalent. Dropout is "
-    "then off, and BatchNorm and spectral_norm keep the statistics that they have."
+    "Put the network in evaluation mode, by module.eval(), deterministic=True in Linen, or "
+    "inference_mode in Equinox. Dropout is then off, and BatchNorm and spectral_norm keep the "
+    "statistics that they have."
 )
 
 
@@ -31,18 +32,13 @@ def refuse_state(watch: StateWatch, cause: Exception | None = None) -> NoReturn:
         f"The model changes the mutable state of {quoted(names)} whenever it runs, as BatchNorm, "
         "spectral_norm and a Dropout with its own generator do in training mode. It is run again "
         f"at every step of its chains, so its density would keep changing. {_EVALUATION} To have "
-        "a normalization that follows the weights, use LayerNorm, GroupNorm or weight_norm."
+        "a normalization that follows the weights, use LayerNorm or GroupNorm."
     ) from cause
 
 
 def check_no_noise(trace: ModelTrace, is_energy: bool) -> None:
     """Refuse an energy that draws random numbers, and warn of any other statement that does."""
-    host = trace.host
-    if _is_ready_made(trace.model) or not (host.ops.HAS_GLOBAL_GENERATOR or trace.asked_for_key):
-        return
-    first = _terms(trace, trace.model, 0)
-    names = _differing(first, _terms(trace, trace.model, 1))
-    if not names or _differing(first, _terms(trace, trace.model, 0)):  # then it isn't the seed
+    if not (names := noisy_statements(trace)):
         return
     found = (
         f"The terms of {quoted(names)} depend on random numbers that belong to no site, as "
@@ -51,6 +47,16 @@ def check_no_noise(trace: ModelTrace, is_energy: bool) -> None:
     if is_energy:
         raise ValueError(f"{found} An energy must be the same at every call. {_EVALUATION}")
     warn(f"{found} One draw of those is made, and kept throughout. {_EVALUATION}")
+
+
+def noisy_statements(trace: ModelTrace) -> list[str]:
+    """The statements whose terms change with the seed, though every site keeps its value."""
+    can_draw = trace.host.ops.HAS_GLOBAL_GENERATOR or trace.asked_for_key
+    if _is_ready_made(trace.model) or not can_draw:
+        return []
+    first = _terms(trace, trace.model, 0)
+    names = _differing(first, _terms(trace, trace.model, 1))
+    return names if names and not _differing(first, _terms(trace, trace.model, 0)) else []
 
 
 def depends_on_row_axis(trace: ModelTrace) -> bool:

@@ -215,7 +215,7 @@ def check_penalized(
     if unknown := [name for name in penalty if name not in learned]:
         raise ValueError(
             f"penalty names {quoted(unknown)}, but the params that the model learns are "
-            f"{quoted(learned)}."
+            f"{quoted(learned)}. For the codes of a hidden site, give a function."
         )
     for name, own in penalty.items():
         for x in tree_leaves(trace.params[name].value) if own.group else ():

@@ -237,3 +237,58 @@ def test_a_convolutional_energy_and_a_convolutional_decoder_sample(on_pyro):
     terms = stats.norm.logpdf(z).sum(-1), stats.norm.logpdf(v, numpy(decoder(z))).sum((1, 2, 3))
     assert_close(draws.sample_stats["lp"][:, -1], sum(terms) + numpy(energy(v))[:, 0])
     assert np.isfinite(ebm.log_partition(model, num_temperatures=5, num_chains=10, **QUIET).value)
+
+
+def test_another_networks_weights_in_pyros_store_bring_a_warning(on_pyro):
+    first, second = (
+        networks.energy_model(on_pyro, "torch", networks.mlp("torch", 2, 1)) for _ in range(2)
+    )
+    loss, rows = on_pyro.ebm.MarginRanking().differentiable_loss, on_pyro.array(ROWS)
+    loss(first, None, rows)
+    on_pyro.ebm.free_energy(first, rows)
+    for use in (lambda: loss(second, None, rows), lambda: on_pyro.ebm.free_energy(second, rows)):
+        with pytest.warns(ebmppl.EbmpplWarning, match="under the name 'E'.*clear_param_store"):
+            use()
+
+
+def test_dropout_in_a_guide_function_is_refused(ppl):
+    library, model = networks.usual(ppl), ppl.ebm.models.ProbabilisticPCA(2, 1)
+    module = networks.mlp(library, 2, 1, "dropout")
+
+    def guide(v):
+        encoder = networks.registered(library, "encoder", module, 2)
+        with ppl.ebm.data_plate(v):
+            ppl.sample("h", ppl.dist.Normal(encoder(v), 1.0).to_event(1))
+
+    with pytest.raises(ValueError, match="(random numbers|mutable state).*evaluation mode"):
+        ppl.ebm.fit(model, ROWS, guide, num_epochs=1, **QUIET)
+    module.eval()
+    result = ppl.ebm.fit(model, ROWS, guide, num_epochs=1, **QUIET)
+    codes = np.asarray(ppl.ebm.encode(result.model, ROWS[[0, 0]], result.guide)["h"])
+    assert_close(codes[0], codes[1])
+
+
+def test_a_network_that_gets_huge_values_brings_a_warning(on_pyro):
+    model = networks.energy_model(on_pyro, "torch", networks.mlp("torch", 2, 1, width=32))
+    with pytest.raises(ebmppl.EbmpplWarning, match="its network gets values of about"):
+        on_pyro.ebm.fit(model, 100 * ROWS, objective=on_pyro.ebm.MarginRanking(), **QUIET)
+
+
+@pytest.mark.filterwarnings("ignore:The model")
+def test_the_metric_is_the_same_when_a_network_gets_its_rows_in_parts(ppl, monkeypatch):
+    library = networks.usual(ppl)
+    model = networks.energy_model(ppl, library, networks.mlp(library, 2, 1))
+    whole = trained(ppl, model).history["pseudo_log_likelihood"]
+    monkeypatch.setattr("ebmppl.objectives.metrics._MAX_ENTRIES", 0)
+    assert_close(trained(ppl, model).history["pseudo_log_likelihood"], whole)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings(INITIAL)
+def test_dropout_in_evaluation_mode_works_under_jit_from_the_first_call(on_numpyro):
+    import jax
+
+    (module := networks.mlp("nnx", 2, 1, "dropout")).eval()
+    model, energy = networks.energy_model(on_numpyro, "nnx", module), on_numpyro.ebm.free_energy
+    found = jax.jit(lambda x: energy(model, x, differentiable=True))(ROWS)
+    assert_close(found, energy(model, ROWS))

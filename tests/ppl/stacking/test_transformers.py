@@ -5,6 +5,7 @@ import pandas
 import pytest
 from sklearn.decomposition import PCA, KernelPCA
 from sklearn.kernel_approximation import RBFSampler
+from sklearn.manifold import TSNE
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 from tests.checks import assert_close, may_be_useless
@@ -43,3 +44,9 @@ def test_a_transformer_is_seeded_and_weighted(on_pyro):
 def test_a_width_that_does_not_fit_is_refused_before_the_next_layer_trains(on_pyro):
     with pytest.raises(ValueError, match=r"codes of layer 1 have rows of shape \(2,\)"):
         on_pyro.ebm.pretrain([PCA(2), on_pyro.ebm.models.GaussianRBM(3, 2)], ROWS)
+
+
+def test_what_is_no_built_transformer_is_refused(on_pyro):
+    for layer in (PCA, TSNE()):
+        with pytest.raises(TypeError, match="has been built.*has a transform method"):
+            on_pyro.ebm.pretrain([layer], ROWS)

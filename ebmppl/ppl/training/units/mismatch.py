@@ -8,6 +8,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from ebmppl.arrays import to_numpy
+from ebmppl.density.remainder import MANY_WEIGHTS
 from ebmppl.density.statistics import Statistic
 from ebmppl.errors import quoted, warn
 from ebmppl.objectives.base import Objective
@@ -23,7 +24,7 @@ ROWS_ARE_CODES = ContextVar("ebmppl_rows_are_codes", default=False)
 
 _MAX_SIGNAL = 100
 """The factor by which data may be wider than a linear site's noise. Its codes explain the rest."""
-_MAX_STEP_RATIO = 30
+_MAX_STEP_RATIO = _MAX_INPUT = 30
 
 
 def warn_of_mismatch(
@@ -103,6 +104,10 @@ def _findings(
                 f"they have a standard deviation of {columns.typical:.3g}, but the site's scale is "
                 f"held near {np.median(scale):.3g}"
             )
+    rest, size = target.remainder, np.hypot(columns.scale, columns.mean).max()
+    is_input = name in target.non_conjugate and link is None and not start.traced.batch.hidden
+    if is_input and rest is not None and rest.num_weights > MANY_WEIGHTS and size > _MAX_INPUT:
+        yield f"its network gets values of about {size:.3g}"
     couplings = [
         Term(coupling, WEIGHT)
         for coupling, x in start.traced.trace.couplings.items()
