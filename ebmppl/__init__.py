@@ -21,7 +21,7 @@ from ebmppl.ppl.training.result import FitResult
 
 answer_to_old_names()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DivergenceError",

@@ -113,6 +113,14 @@ RUNS = {
             ebm.BlockGibbs(m), 2, enhanced_gradient=True, sparsity_target=0.2, weight_decay=0.01
         )
     ),
+    "replay_buffer": _objective(
+        lambda ebm, m: ebm.PersistentCD(ebm.Langevin(m), 2, buffer_size=5, restart_rate=0.2),
+        *GAUSSIAN,
+        order=range(12),
+    ),
+    "MarginRanking": _objective(
+        lambda ebm, m: ebm.MarginRanking(penalty={"W": ebm.Penalty(l1=0.1)})
+    ),
     "PseudoLikelihood": _objective(lambda ebm, m: ebm.PseudoLikelihood()),
     "RatioMatching": _objective(lambda ebm, m: ebm.RatioMatching(3)),
     "NoiseContrastive": _objective(lambda ebm, m: ebm.NoiseContrastive(None, 4)),

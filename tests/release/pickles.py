@@ -222,6 +222,10 @@ _MODELS = {
     "FactorAnalysis": _ready("FactorAnalysis", 4, 2),
     "ICA": _ready("ICA", 4, 2),
     "Decoder": _ready("Decoder", 4, 2, l1=0.1),
+    "CategoricalRBM": _ready("CategoricalRBM", 3, 3, 2),
+    "FullPotts": _ready("FullPotts", 3, 3),
+    "ICA.topographic": _ready("ICA", 4, 9, group_size=4),
+    "ConvolutionalRBM.tiled": _ready("ConvolutionalRBM", (3, 3), 1, 2, tile_size=2),
 }
 CASES |= {
     f"models.{name}": Case(partial(_model_at_a_point, make), _use_model)
@@ -330,11 +334,18 @@ _ON_RBM = {
     "CustomKernel": lambda ebm, m: ebm.CustomKernel(m, user_code.Flips(0.2)),
     "FastWeights": lambda ebm, m: ebm.FastWeights(ebm.BlockGibbs(m), BITS, step_size=0.5),
     "Herding": lambda ebm, m: ebm.Herding(m, BITS),
+    "ModeJumps": lambda ebm, m: ebm.ModeJumps(m, num_temperatures=2),
 }
 _KERNELS = {name: partial(_on_rbm, make) for name, make in _ON_RBM.items()}
-for _name, _make in (
-    _KERNELS | {"DenoisingChain": _denoising_chain, "Exchange": _exchange}
-).items():
+_OTHER_KERNELS = {
+    "DenoisingChain": _denoising_chain,
+    "Exchange": _exchange,
+    "Langevin": lambda ppl: ppl.ebm.Langevin(
+        partial(user_code.double_well, ppl.name), 0.1, adjusted=False, bounds=(-3, 3)
+    ),
+    "SwendsenWang": lambda ppl: ppl.ebm.SwendsenWang(ppl.ebm.models.Ising((3, 3))),
+}
+for _name, _make in (_KERNELS | _OTHER_KERNELS).items():
     _draw = partial(_sample, (PAIRS,) if _name == "Exchange" else ())
     CASES[_name] = Case(_make, draw=_draw)
     CASES[f"{_name}.used"] = Case(_after(_make, _draw), draw=_draw)
@@ -379,7 +390,11 @@ def _tempered_normal(ppl):
 
 
 for _name, _make, _args in [
-    *((name, make, ()) for name, make in _KERNELS.items() if name != "ParallelTempering"),
+    *(
+        (name, make, ())
+        for name, make in _KERNELS.items()
+        if name not in ("ParallelTempering", "ModeJumps")
+    ),
     ("ParallelTempering", _tempered_well, ()),
     ("ParallelTempering.normal", _tempered_normal, ()),
     ("DenoisingChain", _denoising_chain, ()),
@@ -422,6 +437,7 @@ for _name, (_kind, _make) in {
     ),
     "FastPersistentCD": ("binary", lambda ebm, m: ebm.FastPersistentCD(ebm.BlockGibbs(m), 4)),
     "PseudoLikelihood": ("binary", lambda ebm, m: ebm.PseudoLikelihood()),
+    "MarginRanking": ("binary", lambda ebm, m: ebm.MarginRanking(penalty={"W": ebm.Penalty(l2=1)})),
     "RatioMatching": ("binary", lambda ebm, m: ebm.RatioMatching(3)),
     "NoiseContrastive": ("binary", lambda ebm, m: ebm.NoiseContrastive(None, 4)),
     "ScoreMatching": ("real", lambda ebm, m: ebm.ScoreMatching()),
@@ -486,6 +502,8 @@ CASES |= {
     "LinearBernoulli": _distribution(
         "LinearBernoulli", [*_CODES, _X], BITS[0, :4], "codes weight bias logits"
     ),
+    "TruncatedNormal": _distribution("TruncatedNormal", [_X, 0.5], abs(_X), "loc scale"),
+    "ContinuousBernoulli": _distribution("ContinuousBernoulli", [_X], BITS[0, :4], "logits"),
     "unit_norm": Case(lambda ppl: ppl.ebm.unit_norm, _use_constraint),
 }
 

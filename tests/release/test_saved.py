@@ -28,9 +28,12 @@ LIBRARIES = {"numpyro": ["numpy", "jax", "numpyro"], "pyro": ["numpy", "torch", 
 def samples(kind):
     for version in VERSIONS:
         for host in HOSTS:
+            first = read_record(SAVED / VERSIONS[0] / host / f"{kind}.json")
             for name, recorded in read_record(SAVED / version / host / f"{kind}.json").items():
                 is_quick = host == "pyro" or name in QUICK_ON_NUMPYRO[kind]
-                marks = () if is_quick else pytest.mark.slow
+                marks = [] if is_quick else [pytest.mark.slow]
+                if version != VERSIONS[0] and name in first:  # an older sample has further to come
+                    marks = [pytest.mark.slow, pytest.mark.exhaustive]
                 yield pytest.param(
                     host, version, name, recorded, id=f"{version}-{host}-{name}", marks=marks
                 )

@@ -61,7 +61,7 @@ def test_like_networks_are_told_apart_by_name_and_an_unlike_one_is_refused(ppl):
             ppl.factor("energy", (a(v) - 2 * b(v))[..., 0])
 
     result = trained(ppl, model)
-    with pytest.raises(ValueError, match="'A', 'B' could all be"):
+    with pytest.raises(ValueError, match="'A', 'B' are all here"):
         ppl.ebm.update_module(first, result.params)
     with pytest.raises(ValueError, match="holds no network like"):
         ppl.ebm.update_module(networks.mlp(library, 2, 1, width=3), result.params)
