@@ -32,7 +32,7 @@ def test_every_function_that_computes_or_loads_takes_a_device(ppl):
     functions = {n: x for n in ppl.ebm.__all__ if inspect.isfunction(x := getattr(ppl.ebm, n))}
     assert {n for n, x in functions.items() if "device" not in inspect.signature(x).parameters} == {
         *("couple", "data_plate", "reshape", "transpose", "square", "spike", "binarize", "one_hot"),
-        *("clamp", "with_params", "freeze", "normalized", "explain", "save"),
+        *("clamp", "with_params", "freeze", "update_module", "normalized", "explain", "save"),
     }
 
 

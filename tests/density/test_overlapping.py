@@ -81,7 +81,7 @@ def squares_on_a_torus(side, width):
 
 
 @pytest.mark.slow
-@pytest.mark.ci_host("numpyro", both=["ICA"])
+@pytest.mark.ci_host("numpyro")
 @pytest.mark.parametrize("kind", ["ICA", "PSD"])
 def test_the_filters_of_images_that_are_used_together_end_up_side_by_side(ppl, kind):
     ebm, patches = ppl.ebm, ebmppl.datasets.load_patches(8, 6000, 1, standardize=False).train

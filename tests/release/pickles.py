@@ -222,8 +222,6 @@ _MODELS = {
     "FactorAnalysis": _ready("FactorAnalysis", 4, 2),
     "ICA": _ready("ICA", 4, 2),
     "Decoder": _ready("Decoder", 4, 2, l1=0.1),
-    "CategoricalRBM": _ready("CategoricalRBM", 3, 3, 2),
-    "FullPotts": _ready("FullPotts", 3, 3),
     "ICA.topographic": _ready("ICA", 4, 9, group_size=4),
     "ConvolutionalRBM.tiled": _ready("ConvolutionalRBM", (3, 3), 1, 2, tile_size=2),
 }
@@ -231,6 +229,11 @@ CASES |= {
     f"models.{name}": Case(partial(_model_at_a_point, make), _use_model)
     for name, make in _MODELS.items()
 }
+for _name, _sizes in {"CategoricalRBM": (3, 3, 2), "FullPotts": (3, 3)}.items():
+    CASES[f"models.{_name}"] = Case(
+        lambda ppl, make=_ready(_name, *_sizes): _fit(ppl, make(ppl.ebm), CLASSES.argmax(-1)).model,
+        _log_partition,
+    )
 CASES["models.Classifier"] = Case(
     lambda ppl: _fit(ppl, _classifier(ppl.ebm), (BITS, CLASSES[:, 0])).model,
     lambda ppl, model: ppl.ebm.encode(model, (BITS, None)),
@@ -502,8 +505,14 @@ CASES |= {
     "LinearBernoulli": _distribution(
         "LinearBernoulli", [*_CODES, _X], BITS[0, :4], "codes weight bias logits"
     ),
-    "TruncatedNormal": _distribution("TruncatedNormal", [_X, 0.5], abs(_X), "loc scale"),
-    "ContinuousBernoulli": _distribution("ContinuousBernoulli", [_X], BITS[0, :4], "logits"),
+    "TruncatedNormal": Case(
+        lambda ppl: ppl.ebm.TruncatedNormal(ppl.array(_X), 0.5, low=0.0),
+        partial(_use_distribution, abs(_X), "loc scale"),
+    ),
+    "ContinuousBernoulli": Case(
+        lambda ppl: ppl.ebm.ContinuousBernoulli(logits=ppl.array(_X)),
+        partial(_use_distribution, BITS[0, :4], "logits"),
+    ),
     "unit_norm": Case(lambda ppl: ppl.ebm.unit_norm, _use_constraint),
 }
 
