@@ -229,9 +229,15 @@ CASES |= {
     f"models.{name}": Case(partial(_model_at_a_point, make), _use_model)
     for name, make in _MODELS.items()
 }
+
+
+def _fitted_to_labels(make, ppl):
+    return _fit(ppl, make(ppl.ebm), CLASSES.argmax(-1)).model
+
+
 for _name, _sizes in {"CategoricalRBM": (3, 3, 2), "FullPotts": (3, 3)}.items():
     CASES[f"models.{_name}"] = Case(
-        lambda ppl, make=_ready(_name, *_sizes): _fit(ppl, make(ppl.ebm), CLASSES.argmax(-1)).model,
+        partial(_fitted_to_labels, _ready(_name, *_sizes)),
         _log_partition,
     )
 CASES["models.Classifier"] = Case(
