@@ -37,6 +37,11 @@ class Groups:
     def matrix(self) -> np.ndarray:
         return np.frombuffer(self.content, "<f8").reshape(self.shape)
 
+    @property
+    def rates(self) -> np.ndarray:
+        """The rates of independent Laplace units of a like spread."""
+        return (self.matrix / np.sqrt(self.matrix.sum(1, keepdims=True))).sum(0)
+
 
 @array_tree
 @dataclass(frozen=True, eq=False)
@@ -51,8 +56,7 @@ class Overlapping(ScaleMixture):
     @property
     def base_precision(self) -> Array:
         """The precision at which the bound is tightest, if every unit has the same variance."""
-        matrix = self.groups.matrix
-        each = (matrix / np.sqrt(matrix.sum(1, keepdims=True))).sum(0)
+        each = self.groups.rates
         return backend(self.scale).asarray(each * each, self.scale) * self.scale**-2
 
     def log_prob_at(self, squares: Array) -> Array:
@@ -100,8 +104,7 @@ def _log_mass(groups: Groups) -> float:
     It is found by thermodynamic integration, from independent Laplace units of a like spread. All
     the weights of the path's terms are positive, so each of its steps is such a prior too.
     """
-    matrix, rng = groups.matrix, np.random.default_rng(0)
-    rates = (matrix / np.sqrt(matrix.sum(1, keepdims=True))).sum(0)
+    matrix, rates, rng = groups.matrix, groups.rates, np.random.default_rng(0)
     nodes, weights = np.polynomial.legendre.leggauss(_NUM_NODES)
     shares = ((1 + nodes) / 2)[:, None, None]
     x, slopes = rng.laplace(size=(_NUM_NODES, _NUM_CHAINS, len(rates))) / rates, []

@@ -196,16 +196,20 @@ class Langevin(Sweep):
         """The move of the real-valued layers of the target's core, if it has any."""
         return next((x for x in self.moves(target.core()) if isinstance(x, Diffusion)), None)
 
-    def init(self, target: Target, values: Values, data: Any) -> ChainState:
+    def bounds_on(self, target: Target) -> dict[str, tuple[float, float]]:
+        """The caller's bounds, for the sites that are moved in this target."""
         move = self.moved(target)
-        for name, bounds in self.bounds_by_site(move.sites if move else ()).items():
+        return self.bounds_by_site(move.sites if move else ())
+
+    def init(self, target: Target, values: Values, data: Any) -> ChainState:
+        for name, bounds in self.bounds_on(target).items():
             values = values | {name: target[name].pinned(values[name].clip(*bounds))}
         return super().init(target, values, data)
 
     def noise(self, key: Key, target: Target, batch_shape: Shape) -> Values:
         """Uniform draws between any finite bounds."""
-        ops, move, given = backend(key), self.moved(target), Values()
-        for name, (low, high) in self.bounds_by_site(move.sites if move else ()).items():
+        ops, given = backend(key), Values()
+        for name, (low, high) in self.bounds_on(target).items():
             if high - low < math.inf:
                 (key, own_key), shape = ops.split(key), (*batch_shape, target[name].size)
                 given[name] = low + (high - low) * ops.uniform(own_key, shape, target.offset)

@@ -60,8 +60,7 @@ class Langevin(BoundKernel):
                 "Langevin moves real-valued sites, but this model's are all discrete. Use "
                 "ebm.BlockGibbs(model), or ebm.DiscreteLangevin(model)."
             )
-        move = self.core.moved(target)
-        for name, (low, high) in self.core.bounds_by_site(move.sites if move else ()).items():
+        for name, (low, high) in self.core.bounds_on(target).items():
             if (codec := traced.codec(name)) is not None and not codec.is_identity:
                 raise ValueError(
                     f"Site {name!r} is {traced.trace.sites[name].info.label}, whose own support "
